@@ -1,4 +1,4 @@
-"""Hosts made from Linux namespaces, each with a real sshd. See docs/testing.md."""
+"""Hosts made from Linux namespaces, each with a real sshd. See docs/internals/testing.md."""
 
 from tests.bed.bed import Bed, BedUnavailableError
 from tests.bed.client import Client

@@ -13,7 +13,7 @@ from sky.operations.jobs.validate import validate
 from tests.compatibility.surface import commands
 
 CHECKOUT = Path(__file__).parents[2]
-PAGES = [CHECKOUT / "README.md", *CHECKOUT.glob("docs/*.md"), *CHECKOUT.glob("examples/**/*.md")]
+PAGES = [CHECKOUT / "README.md", *CHECKOUT.glob("docs/**/*.md"), *CHECKOUT.glob("examples/**/*.md")]
 TASKS = sorted(CHECKOUT.glob("examples/**/*.yaml"))
 
 
@@ -56,7 +56,7 @@ def test_a_pages_commands_parse_and_its_links_lead_somewhere(page):
 
 def test_the_readme_leads_to_every_page():
     readme = PAGES[0].read_text()
-    assert [page.name for page in CHECKOUT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []
+    assert [page for page in CHECKOUT.glob("docs/*/*.md") if f"({page.relative_to(CHECKOUT)})" not in readme] == []
 
 
 @pytest.mark.parametrize("task", TASKS, ids=lambda task: f"{task.parent.name}/{task.name}")
@@ -75,5 +75,5 @@ def test_every_command_has_an_example_that_parses():
 
 
 def test_the_api_page_names_all_of_the_api():
-    page = (CHECKOUT / "docs/api.md").read_text()
+    page = (CHECKOUT / "docs/reference/api.md").read_text()
     assert [name for name in sky.__all__ if not re.search(rf"\b{name}\b", page)] == []

@@ -1,4 +1,4 @@
-"""The recipes of docs/interactive.md, as they are written there, with the real programs on a worker."""
+"""The recipes of docs/guides/interactive.md, as they are written there, with the real programs on a worker."""
 
 import re
 import shlex
@@ -11,7 +11,7 @@ from tests.screen import Screen
 
 pytestmark = pytest.mark.heavy
 
-MANUAL = Path(__file__).parents[2] / "docs/interactive.md"
+MANUAL = Path(__file__).parents[2] / "docs/guides/interactive.md"
 NOTEBOOK = """
 import json, sys, urllib.request, websocket
 address, token = sys.argv[1:]

@@ -229,7 +229,7 @@ def test_a_missing_file(tmp_path):
 
 
 def documented_tasks():
-    return re.findall(r"(?s)```yaml\n(.*?)```", (ROOT / "docs/tasks.md").read_text())
+    return re.findall(r"(?s)```yaml\n(.*?)```", (ROOT / "docs/reference/tasks.md").read_text())
 
 
 def test_the_documented_tasks_load(load):

@@ -1,1 +1,1 @@
-"""The code that all clouds share. docs/clouds.md says how to add a cloud."""
+"""The code that all clouds share. docs/guides/clouds.md says how to add a cloud."""
