@@ -30,7 +30,7 @@ from sky.operations.clusters.autostop import require_possible, set_autostop
 from sky.operations.jobs import logs as following
 from sky.operations.jobs import queue as jobs
 from sky.operations.jobs import records
-from sky.operations.jobs.notices import demands_of, require_fit
+from sky.operations.jobs.fit import demands_of, require_fit
 from sky.operations.jobs.submit import exec_task
 from sky.operations.managed import listing as managed
 from sky.operations.managed.host import controller_name

@@ -323,6 +323,13 @@ class Cluster(Struct, frozen=True, kw_only=True, omit_defaults=True):
         """Whether its head refuses the requests and fields that came after release 1."""
         return bool(self.nodes) and self.nodes[0].revision == 1
 
+    def upgrade_advice(self, shortcoming: str) -> str:
+        """Returns the message for what an older runtime cannot do. `shortcoming` reads like "lacks containers"."""
+        return (
+            f"{self.name} was started by an older sky, which {shortcoming}. "
+            f"`sky stop {self.name}` and `sky start {self.name}` upgrade it."
+        )
+
     @property
     def affordable_seconds(self) -> float | None:
         """How long the cluster's budget lasts, or None if it has no budget or no known price."""

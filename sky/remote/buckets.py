@@ -296,10 +296,7 @@ def deliver_buckets(
 ) -> tuple[Bucket, ...]:
     locations = {place: location_of(bucket, default_store) for place, bucket in task.bucket_mounts.items()}
     if cluster.runs_release_1 and (new := [one for one in locations.values() if one.scheme not in ("s3", "gs")]):
-        raise SkyError(
-            f"{cluster.name} was started by an older sky, which cannot use {new[0]}. "
-            f"`sky stop {cluster.name}` and `sky start {cluster.name}` upgrade it."
-        )
+        raise SkyError(cluster.upgrade_advice(f"cannot use {new[0]}"))
     reporter.step(f"Readying {cluster.name} for buckets")
     prepare_hosts(cluster, reporter, need_fuse=any(bucket.mode != "COPY" for bucket in task.bucket_mounts.values()))
     temporary: storage.Lifetime = "job" if is_managed else "cluster"

@@ -31,10 +31,7 @@ rm -rf --one-file-system "$volume"
 def record_volumes(volumes: dict[str, Volume], cluster: Cluster, reporter: Reporter) -> None:
     """Records the named volumes for `sky storage`, and says once how a folder differs from a provider's volume."""
     if cluster.runs_release_1:
-        raise SkyError(
-            f"{cluster.name} was started by an older sky, which has no volumes. "
-            f"`sky stop {cluster.name}` and `sky start {cluster.name}` upgrade it."
-        )
+        raise SkyError(cluster.upgrade_advice("has no volumes"))
     place = "/".join(cluster.offer.infra.split("/")[:2])
     hosts = [storage.VolumeHost(node.login, node.root) for node in cluster.nodes]
     with storage.locked():

@@ -11,7 +11,8 @@ from sky.cli.job_table import cut_reasons, points_table, queue_table
 from sky.model.errors import InvalidInputError
 from sky.model.jobs import Job
 from sky.model.states import REACHABLE_JOB_STATUSES, EndReason, JobStatus
-from sky.operations.jobs.queue import choose_ranking, fold_sweeps, is_lower_better, metric_names
+from sky.operations.jobs.queue import fold_sweeps
+from sky.operations.jobs.ranking import choose_ranking, is_lower_better, metric_names
 
 
 def job(job_id, status=JobStatus.SUCCEEDED, **fields):

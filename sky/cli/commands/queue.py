@@ -17,14 +17,13 @@ from sky.operations.jobs.queue import (
     RECENT,
     JobFilter,
     Overview,
-    choose_ranking,
     fold_sweeps,
     keep_recent,
     matching_jobs,
-    metric_names,
     pointer_to_earlier,
     recent_jobs,
 )
+from sky.operations.jobs.ranking import choose_ranking, metric_names
 from sky.protocol.messages import JobCounts
 from sky.remote.parallel import try_each
 from sky.remote.session import Session

@@ -42,10 +42,7 @@ def check_node(cluster: Cluster, index: int) -> None:
 
 def require_current_runtime(cluster: Cluster, feature: str) -> None:
     if cluster.runs_release_1:
-        raise InvalidInputError(
-            f"{cluster.name} was started by an older sky, which lacks {feature}. "
-            f"`sky stop {cluster.name}` and `sky start {cluster.name}` upgrade it."
-        )
+        raise InvalidInputError(cluster.upgrade_advice(f"lacks {feature}"))
 
 
 def shell(

@@ -245,10 +245,7 @@ def _set_state(pool: str, names: Sequence[str], state: HostState, reporter: Repo
     clusters, is_drained = _holding(clusters, hosts), state == HostState.DRAINED
     for cluster in clusters:
         if is_drained and cluster.runs_release_1 and cluster.status == ClusterStatus.UP:
-            raise InvalidInputError(
-                f"{cluster.name} was started by an older sky, which cannot drain a host. "
-                f"`sky stop {cluster.name}` and `sky start {cluster.name}` upgrade it."
-            )
+            raise InvalidInputError(cluster.upgrade_advice("cannot drain a host"))
         for entry in _entries(cluster, hosts):
             if entry.state == HostState.LEAVING:
                 raise InvalidInputError(f"{entry.host} was removed. `sky hosts add {pool} {entry.host}` undoes that.")
@@ -311,7 +308,7 @@ def _has_processes(node: Node | None) -> bool:
 
 
 def _results_on(cluster: Cluster, entry: RosterEntry, node: Node) -> str:
-    if run_script(node, "look at its files", '[ ! -f "${1%/*}/node-0/node.json" ] || echo shared'):
+    if run_script(node, "check its files", '[ ! -f "${1%/*}/node-0/node.json" ] || echo shared'):
         return f"{entry.host} shares its work folder with the head, so its results are in {node.work_folder} there too."
     paths = json.decode(run_verb(node, "results"), type=list[bytes])
     with Session(cluster) as session:

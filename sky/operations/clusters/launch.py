@@ -25,16 +25,9 @@ from sky.operations.clusters.lifecycle import ClusterEndedError, account_for, pr
 from sky.operations.clusters.plan import new_cluster
 from sky.operations.clusters.provision import roll_back
 from sky.operations.jobs.files import tell_of_files
+from sky.operations.jobs.fit import demands_of, require_fit
 from sky.operations.jobs.missing_programs import warn_of_missing_programs
-from sky.operations.jobs.notices import (
-    demands_of,
-    remember_setup,
-    require_fit,
-    tell_of_launch,
-    tell_of_reuse,
-    tell_of_task,
-    unmet_keys,
-)
+from sky.operations.jobs.notices import remember_setup, tell_of_launch, tell_of_reuse, tell_of_task, unmet_keys
 from sky.operations.jobs.submit import PreparedSubmission, Submission, pack_task, queueing_for, send
 from sky.planning.choose import Failover
 from sky.protocol.messages import ChangeRoster, Describe, Description, Done, Jobs, ListJobs, Resume

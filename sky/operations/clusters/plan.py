@@ -15,14 +15,8 @@ from sky.model.states import ClusterStatus
 from sky.model.task import Task
 from sky.operations.clusters.host_support import why_hosts_cannot
 from sky.operations.jobs.files import preview_left_out, preview_workdir
-from sky.operations.jobs.notices import (
-    demands_of,
-    require_fit,
-    tell_of_launch,
-    tell_of_reuse,
-    tell_of_task,
-    tell_of_wall_time,
-)
+from sky.operations.jobs.fit import demands_of, require_fit
+from sky.operations.jobs.notices import tell_of_launch, tell_of_reuse, tell_of_task, tell_of_wall_time
 from sky.operations.skypilot_config import warn_of_skypilot_settings
 from sky.planning.choose import choose
 from sky.providers.base import OfferSource

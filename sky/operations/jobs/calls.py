@@ -90,10 +90,7 @@ def submit_calls(
     """Queues one call as a job, or a list of them as a sweep."""
     cluster = session.cluster
     if cluster.runs_release_1:
-        raise SkyError(
-            f"Cluster {cluster.name} runs an older version of sky, which cannot run Python calls. "
-            f"`sky stop {cluster.name}` and `sky start {cluster.name}` bring it to this version."
-        )
+        raise SkyError(cluster.upgrade_advice("cannot run Python calls"))
     if isinstance(calls, list):
         queueing = structs.replace(queueing, sweep={"SKY_CALL": range(len(calls))})
     files = call_files(function, calls if isinstance(calls, list) else [calls])

@@ -61,10 +61,7 @@ class TaskImages:
         if not (name := self._name_at(cluster)):
             return None
         if cluster.runs_release_1:
-            raise InvalidInputError(
-                f"{cluster.name} was started by an older sky, which lacks containers. "
-                f"`sky stop {cluster.name}` and `sky start {cluster.name}` upgrade it."
-            )
+            raise InvalidInputError(cluster.upgrade_advice("lacks containers"))
         name = full_image_name(name, self._login)
         known = session.call(FindContainer(name), ContainerFound).container
         # An exec stays in the container where `setup` ran, even if the tag has moved.

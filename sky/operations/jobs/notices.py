@@ -1,4 +1,4 @@
-"""Checks a submission against its cluster: refuses what could never run, and gives notice of what may surprise."""
+"""Warns of the parts of a task that a launch, an exec or a managed job will not use."""
 
 import time
 from collections.abc import Collection, Iterator
@@ -6,9 +6,7 @@ from collections.abc import Collection, Iterator
 from msgspec import structs, to_builtins
 
 from sky.model.cluster import Cluster, Offer
-from sky.model.demand import Demand, demand_of
-from sky.model.errors import InvalidInputError, ResourcesUnavailableError
-from sky.model.fit import why_never_fits
+from sky.model.errors import InvalidInputError
 from sky.model.images import UNPREFIXED_IMAGE, container_image
 from sky.model.reporter import Reporter
 from sky.model.resources import Resources
@@ -240,10 +238,6 @@ def _sites() -> list[str]:
     return [name for name, entry in PROVIDERS.items() if entry.kind == "site" or entry.reads_task_config]
 
 
-def demands_of(task: Task, queueing: Queueing) -> tuple[Demand, ...]:
-    return tuple(dict.fromkeys(demand_of(resources, queueing.gpu_memory_gib) for resources in task.resources))
-
-
 def tell_of_wall_time(cluster: Cluster, time_limit: float | None, reporter: Reporter) -> None:
     is_counting_down = cluster.status == ClusterStatus.UP and cluster.ends_at
     left = (cluster.ends_at or 0) - time.time() if is_counting_down else cluster.offer.walltime
@@ -252,19 +246,3 @@ def tell_of_wall_time(cluster: Cluster, time_limit: float | None, reporter: Repo
             f"--time-limit is {time_limit / 60:.0f} min, but the allocation's wall time ends the job within "
             f"{max(0, left) / 60:.0f} min. A launch with --walltime asks for a longer allocation."
         )
-
-
-def require_fit(cluster: Cluster, demands: tuple[Demand, ...], num_nodes: int) -> None:
-    if cluster.offer.in_allocation and cluster.status != ClusterStatus.UP:
-        # Until an allocation is granted, only its number of GPUs is certain.
-        demands = tuple(Demand(gpus=demand.gpus, cpus=0) for demand in demands)
-    why = why_never_fits(demands, num_nodes, cluster.offer.nodes)
-    if why and cluster.offer.roster:
-        from sky.operations.clusters.roster import why_never_fits_pool  # A job that fits need not load it.
-
-        why = why_never_fits_pool(cluster, demands, num_nodes)
-    if why:
-        lines = [f"{cluster.name}: {why}", *(() if cluster.offer.in_allocation else cluster.offer.warnings)]
-        if cluster.offer.hosts and not (cluster.offer.in_allocation or cluster.offer.roster):
-            lines.append("If its hosts have changed since it started, `sky stop` and `sky start` probe them again.")
-        raise ResourcesUnavailableError(" ".join(lines))

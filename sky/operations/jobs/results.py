@@ -259,10 +259,7 @@ def _nodes_of_job(session: Session, job_id: int) -> list[int]:
 
 def _refuse_release_1(cluster: Cluster, action: str) -> None:
     if cluster.runs_release_1:
-        raise SkyError(
-            f"Cluster {cluster.name} runs an older version of sky, which cannot {action}. "
-            f"`sky stop {cluster.name}` and `sky start {cluster.name}` bring it to this version."
-        )
+        raise SkyError(cluster.upgrade_advice(f"cannot {action}"))
 
 
 def _amount(files: int, size: int) -> str:

@@ -19,14 +19,8 @@ from sky.model.states import ClusterStatus
 from sky.model.task import Task, opening_of, run_script, setup_script, typed_run
 from sky.operations.clusters.drift import warn_once_of_changed_config
 from sky.operations.jobs.files import TaskFiles, counted, gather_files, tell_of_files, tell_of_unsent_edits
-from sky.operations.jobs.notices import (
-    demands_of,
-    require_fit,
-    tell_of_container,
-    tell_of_exec,
-    tell_of_task,
-    tell_of_wall_time,
-)
+from sky.operations.jobs.fit import demands_of, require_fit
+from sky.operations.jobs.notices import tell_of_container, tell_of_exec, tell_of_task, tell_of_wall_time
 from sky.protocol.messages import (
     ChangeRoster,
     CheckMounts,
@@ -398,10 +392,7 @@ def _for_release_1(request: Submit, cluster: Cluster, reporter: Reporter) -> Sub
         "jobs with a terminal": spec.console and spec.console.has_terminal,
     }
     if lacking := [name for name, is_needed in needed.items() if is_needed]:
-        raise InvalidInputError(
-            f"{cluster.name} was started by an older sky, which lacks {' and '.join(lacking)}. "
-            f"`sky stop {cluster.name}` and `sky start {cluster.name}` upgrade it."
-        )
+        raise InvalidInputError(cluster.upgrade_advice(f"lacks {' and '.join(lacking)}"))
     asked = {
         "on_end": spec.on_end is not None,
         "idle_gpu_warning": policy.idle_gpu_warning != UsagePolicy().idle_gpu_warning,
@@ -414,10 +405,7 @@ def _for_release_1(request: Submit, cluster: Cluster, reporter: Reporter) -> Sub
         "--force-setup": spec.force_setup,
     }
     if lost := [name for name, is_asked in asked.items() if is_asked]:
-        warning = (
-            f"{cluster.name} was started by an older sky, which ignores {' and '.join(lost)}. "
-            f"`sky stop {cluster.name}` and `sky start {cluster.name}` upgrade it."
-        )
+        warning = cluster.upgrade_advice(f"ignores {' and '.join(lost)}")
         # A flag is warned of every time. A setting in config.yaml comes with every job, so it is warned of once.
         has_flag = spec.force_setup or spec.grace_seconds != settings.grace_period
         with Notices(cluster.id) as notices:

@@ -20,7 +20,7 @@ from sky.model.states import ClusterStatus, JobStatus
 from sky.model.task import Task
 from sky.operations.clusters.cost import spent_on
 from sky.operations.clusters.launch import launch
-from sky.operations.jobs.notices import demands_of
+from sky.operations.jobs.fit import demands_of
 from sky.operations.managed.host import read_settings
 from sky.operations.managed.journal import Journal
 from sky.operations.managed.places import AUTODOWN, ManagedPlace, candidates, places_of, running_clusters

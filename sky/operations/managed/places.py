@@ -14,7 +14,7 @@ from sky.model.reporter import Reporter
 from sky.model.resources import Autostop
 from sky.model.states import ClusterStatus
 from sky.model.task import Task
-from sky.operations.jobs.notices import demands_of
+from sky.operations.jobs.fit import demands_of
 from sky.operations.managed.host import LOCAL_CONTROLLER
 from sky.state.lookup import live_clusters
 from sky.task.options import Queueing

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from msgspec import Struct, structs
 
 from sky.model.jobs import metrics_in
-from sky.operations.jobs.queue import names_a_time
+from sky.operations.jobs.ranking import names_a_time
 from sky.operations.scale.study import RUNS, SUMMARY, Design, Run, Study
 
 WALL = "wall_seconds"

@@ -16,8 +16,8 @@ from sky.model.snapshot import UNTRUSTED_STAMP, decode_manifest, digest_of, enco
 from sky.model.states import JobStatus
 from sky.model.task import Task
 from sky.operations.jobs.files import TaskFiles
+from sky.operations.jobs.fit import demands_of, require_fit
 from sky.operations.jobs.logs import write_log
-from sky.operations.jobs.notices import demands_of, require_fit
 from sky.operations.jobs.queue import list_jobs
 from sky.operations.jobs.submit import PreparedSubmission, pack_task, send
 from sky.operations.scale.analysis import read_metrics
