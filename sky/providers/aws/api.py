@@ -78,7 +78,7 @@ class AwsError(ApiError):
             named = re.search(r"to perform: ([\w-]+:\w+)", detail)
             message = (
                 f"AWS denied the permission {named[1] if named else action} in {region}. "
-                "Allow it for these credentials; docs/guides/aws.md lists all that sky needs."
+                "Allow it for these credentials; docs/reference/aws.md lists all that sky needs."
             )
             # Organizations use service control policies to close whole regions.
             super().__init__(message, "region" if "service control policy" in detail else "cloud", any_machine=True)

@@ -87,7 +87,7 @@ def explain(action: str, status: int | None, codes: Collection[str], detail: str
         return error(text, any_machine=True)
     if status == 403 or not _DENIED.isdisjoint(codes) or re.search(r"Required '\S+' permission", detail):
         text = f"GCP denied {_denied_permission(codes, detail)} to {action}: {detail}."
-        return error(f"{text} docs/guides/gcp.md lists the permissions to grant.", any_machine=True, is_denial=True)
+        return error(f"{text} docs/reference/gcp.md lists the permissions to grant.", any_machine=True, is_denial=True)
     if _lacks_capacity(codes):
         return error(f"GCP has no capacity to {action}: {detail}.", "zone")
     text = f"GCP could not {action}: {detail}."

@@ -17,7 +17,7 @@ Limits = dict[str, float]  # The key is a quota's metric.
 
 _ALL_GPUS = "GPUS_ALL_REGIONS"
 _MORE_QUOTA = "Ask for more under IAM & Admin, Quotas."
-_GRANT = "Grant the role that docs/guides/gcp.md describes."
+_GRANT = "Grant the role that docs/reference/gcp.md describes."
 _TO_RELEASE = ("compute.instances.delete", "compute.instances.get", "compute.zoneOperations.get")
 _FOR_NODES = {
     "acceleratorTypes": "list",

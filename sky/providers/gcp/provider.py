@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 _NEEDS_SERVICE_ACCOUNT = (
     "A GCP node can delete itself only through a service account. Set gcp.service_account in config.yaml to one "
-    "that may delete sky's instances (see docs/guides/gcp.md)"
+    "that may delete sky's instances (see docs/reference/gcp.md)"
 )
 
 

@@ -23,7 +23,7 @@ def _laptop(bed):
 def cloud(bed):
     with FakeAws(bed, regions=("us-east-1",)) as fake:
         yield fake
-    documented = re.findall(r'"(\w+:[A-Z]\w+)"', (CHECKOUT / "docs/guides/aws.md").read_text())
+    documented = re.findall(r'"(\w+:[A-Z]\w+)"', (CHECKOUT / "docs/reference/aws.md").read_text())
     assert {call.action for call in fake.calls} <= {*documented, "sts:GetCallerIdentity"}
 
 

@@ -69,7 +69,7 @@ def test_the_permissions_in_use_are_those_that_are_checked_and_documented(gcp):
     GCP.inspect(cluster)
     needed = needed_permissions(read_config())
     assert sorted(name for name in gcp.used_permissions if "." in name) == needed
-    manual = (CHECKOUT / "docs/guides/gcp.md").read_text()
+    manual = (CHECKOUT / "docs/reference/gcp.md").read_text()
     assert [name for name in needed if name not in manual] == []
 
 
