@@ -295,6 +295,46 @@ class JobUpdate(Reply, tag="JobUpdate"):
     last: bool = False
 
 
+class ListLogs(Request, tag="ListLogs"):
+    job_id: int
+
+
+class LogSizes(Reply, tag="LogSizes"):
+    sizes: dict[str, int]  # The streams are in order, and each has this many bytes.
+
+
+class ReadLog(Request, tag="ReadLog"):
+    """Asks for part of one stream of a job's output. It is answered by one Chunk, of a mebibyte at most."""
+
+    job_id: int
+    stream: str
+    offset: int
+    limit: int
+
+
+class SearchLog(Request, tag="SearchLog"):
+    """Asks for the lines of one stream that hold some text. A long search takes several requests."""
+
+    job_id: int
+    stream: str
+    text: bytes
+    limit: int  # The reply has at most this many matches.
+    offset: int = 0
+    ignores_case: bool = False  # This holds for ASCII letters only.
+    skips_unended_line: bool = False  # The last line is left for a later search, since the job may add to it.
+
+
+class LogMatch(Struct, frozen=True, array_like=True):
+    offset: int
+    line: bytes  # A long line is cut around the match.
+
+
+class LogMatches(Reply, tag="LogMatches"):
+    matches: list[LogMatch]
+    offset: int  # The search continues from here.
+    is_complete: bool = False
+
+
 class Cancel(Request, tag="Cancel"):
     """Cancels jobs. It is answered by Jobs once their processes are gone."""
 
@@ -401,6 +441,9 @@ ClientRequest = (
     | FetchLayer
     | ListJobs
     | Follow
+    | ListLogs
+    | ReadLog
+    | SearchLog
     | Cancel
     | Drain
     | Resume
@@ -431,6 +474,8 @@ ClientReply = (
     | Chunk
     | Jobs
     | LogChunk
+    | LogSizes
+    | LogMatches
     | JobUpdate
     | Description
     | JobCounts

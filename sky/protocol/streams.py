@@ -116,8 +116,18 @@ class PortFound(Reply, tag="PortFound"):
     is_own: bool = False  # The listener is the user's, not that of someone who shares the node.
 
 
-StreamRequest = Attach | Deliver | FindPort
-StreamReply = Events | PortFound
+class ListPorts(Request, tag="ListPorts"):
+    """Asks on which TCP ports the processes of a running job listen."""
+
+    job_id: int
+
+
+class Ports(Reply, tag="Ports"):
+    ports: list[int]
+
+
+StreamRequest = Attach | Deliver | FindPort | ListPorts
+StreamReply = Events | PortFound | Ports
 
 
 class Link:

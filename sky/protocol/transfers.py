@@ -21,6 +21,13 @@ class FindFiles(TransferRequest, tag="FindFiles"):
     path: bytes
 
 
+class ListFolder(TransferRequest, tag="ListFolder"):
+    """Asks what a folder holds. It is answered by FolderListing."""
+
+    path: bytes
+    limit: int  # Only this many entries are listed, the most recently changed.
+
+
 class ReadFiles(TransferRequest, tag="ReadFiles"):
     """Asks for a file stream."""
 
@@ -75,6 +82,20 @@ class FoundFiles(Reply, tag="FoundFiles"):
     omissions: tuple[Omission, ...] = ()
 
 
+class FolderEntry(Struct, frozen=True):
+    """One name in a folder. A link is described by what it points to."""
+
+    name: bytes
+    is_folder: bool
+    size: int
+    modified_at: float
+
+
+class FolderListing(Reply, tag="FolderListing"):
+    entries: list[FolderEntry]
+    left_out: int = 0
+
+
 class FoundTarget(Reply, tag="FoundTarget"):
     path: bytes
     is_folder: bool
@@ -89,5 +110,5 @@ class Written(Reply, tag="Written"):
 
 
 StreamItem = FileHeader | Chunk | Omission
-AnyTransferRequest = FindFiles | ReadFiles | ReadCode | FindTarget | WriteFiles
-TransferReply = FileHeader | Omission | FoundFiles | FoundTarget | Written
+AnyTransferRequest = FindFiles | ListFolder | ReadFiles | ReadCode | FindTarget | WriteFiles
+TransferReply = FileHeader | Omission | FoundFiles | FolderListing | FoundTarget | Written

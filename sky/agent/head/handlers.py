@@ -56,7 +56,7 @@ from sky.protocol.messages import (
     Submitted,
 )
 from sky.protocol.node_config import NodeConfig
-from sky.protocol.streams import Attach, Deliver, Events, FindPort, PortFound
+from sky.protocol.streams import Attach, Deliver, Events, FindPort, ListPorts, PortFound, Ports
 from sky.protocol.wire import HEARTBEAT_SECONDS, Wire
 
 _NODES_AT_ONCE = 32
@@ -111,6 +111,7 @@ class HeadHandlers:
             Attach: self._as_transfer(streams.attach),
             Deliver: streams.deliver,
             FindPort: streams.find_port,
+            ListPorts: streams.list_ports,
         }
 
     def _as_transfer(self, handler: Handler) -> Handler:
@@ -339,6 +340,20 @@ class StreamRouter:
         with heartbeats(wire), ThreadPoolExecutor(_NODES_AT_ONCE) as pool:
             answers = [found for found in pool.map(ask, nodes) if found.node is not None]
         return max(answers, key=lambda found: found.is_own, default=PortFound())
+
+    def list_ports(self, request: ListPorts, wire: Wire) -> Ports:
+        """Leaves out the ports of a node that does not answer."""
+
+        def ask(index: int) -> list[int]:
+            with suppress(SkyError):
+                found = self._keeper(index).call(request, Ports) if index else self._own[ListPorts](request, wire)
+                assert isinstance(found, Ports)
+                return found.ports
+            return []
+
+        nodes = {slot.node for slot in self._queue.slots_of(request.job_id)}
+        with heartbeats(wire), ThreadPoolExecutor(_NODES_AT_ONCE) as pool:
+            return Ports(sorted({port for ports in pool.map(ask, nodes) for port in ports}))
 
     def _candidates(self, request: FindPort) -> list[int]:
         if request.node is not None:

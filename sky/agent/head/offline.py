@@ -35,6 +35,7 @@ from sky.agent.worker.lone_supervisor import run_supervisor
 from sky.agent.worker.transfers import send_pack, transfer_handlers
 from sky.common.atomic import write_private
 from sky.common.job_reports import read_reports
+from sky.common.log_ranges import log_sizes, read_log, search_log
 from sky.model.errors import ClusterNotUpError
 from sky.model.jobs import Job
 from sky.model.states import JobStatus
@@ -56,6 +57,7 @@ from sky.protocol.messages import (
     JobCounts,
     Jobs,
     ListJobs,
+    ListLogs,
     ListNeeds,
     ListRecords,
     NeedSnapshots,
@@ -63,9 +65,11 @@ from sky.protocol.messages import (
     PreemptionNotice,
     PutSnapshot,
     ReadGpus,
+    ReadLog,
     ReadReports,
     Reports,
     Resume,
+    SearchLog,
     SetAutostop,
     Slots,
     Spec,
@@ -244,7 +248,7 @@ def stored_queue(queue: Queue, node_ids: Sequence[int]) -> Iterator[DispatcherCo
 
 
 def record_handlers(node: NodeFolder, queue: Queue) -> Handlers:
-    """Returns the handlers that read jobs' records. A running head uses the same ones."""
+    """Returns the handlers that read jobs' records and parts of their logs. A running head uses the same ones."""
     return {
         GetSpec: lambda request, _: Spec(queue.spec_of(request.job_id)),
         GetSlots: lambda request, _: Slots(queue.slots_of(request.job_id)),
@@ -252,6 +256,9 @@ def record_handlers(node: NodeFolder, queue: Queue) -> Handlers:
         ListRecords: lambda request, _: queue.records(request),
         ListNeeds: lambda *_: needs_of(node, queue),
         ReadReports: lambda request, _: Reports(read_reports(node.jobs, queue.job(request.job_id))),
+        ListLogs: lambda request, _: log_sizes(node.job(request.job_id)),
+        ReadLog: lambda request, _: read_log(node.job(request.job_id), request),
+        SearchLog: lambda request, _: search_log(node.job(request.job_id), request),
     }
 
 

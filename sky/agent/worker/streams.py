@@ -9,13 +9,16 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
+import psutil
+
 from sky.agent.console.plan import console_address, is_own
 from sky.agent.layout import NodeFolder
 from sky.agent.messages import RankId
-from sky.agent.rank_files import RankFiles, read_record
+from sky.agent.rank_files import RankFiles, find_all, read_record
 from sky.agent.rpc import Handlers, spawn
 from sky.agent.worker.environment import LoginEnvironment
 from sky.agent.worker.shells import JobShells, serve_shell
+from sky.agent.worker.usage_samples import process_trees
 from sky.model.errors import ClusterNotUpError
 from sky.protocol.node_config import NodeConfig
 from sky.protocol.streams import (
@@ -24,11 +27,13 @@ from sky.protocol.streams import (
     Events,
     FindPort,
     Link,
+    ListPorts,
     OpenConsole,
     Opened,
     Opening,
     OpenPort,
     PortFound,
+    Ports,
     Stream,
     splice,
 )
@@ -68,6 +73,19 @@ def _listed(path: str, port: int) -> Iterator[Listener]:
                 address = ipaddress.ip_address(packed)
                 reachable = _LOOPBACK[address.version] if address.is_unspecified else str(address)
                 yield Listener(reachable, int(owner) == os.getuid())
+
+
+def ports_of_job(node: NodeFolder, job_id: int) -> list[int]:
+    supervisors = []
+    for rank, liveness in find_all(node).items():
+        if rank.job_id == job_id and (pid := liveness.supervisor_pid()):
+            supervisors.append(pid)
+        liveness.close()
+    pids = set().union(*process_trees(supervisors).values())
+    sockets = psutil.net_connections("tcp")
+    return sorted(
+        {one.laddr.port for one in sockets if one.status == psutil.CONN_LISTEN and one.pid in pids and one.laddr}
+    )
 
 
 def serve_port(stream: Stream, port: int) -> None:
@@ -110,7 +128,12 @@ class StreamHandlers:
         self._links: dict[str, _ClientLink] = {}
 
     def table(self) -> Handlers:
-        return {Attach: self._attach, Deliver: self._deliver, FindPort: self._find_port}
+        return {
+            Attach: self._attach,
+            Deliver: self._deliver,
+            FindPort: self._find_port,
+            ListPorts: lambda request, _: Ports(ports_of_job(self._node, request.job_id)),
+        }
 
     def _attach(self, request: Attach, wire: Wire) -> Events:
         link = self._links[request.link] = _ClientLink()

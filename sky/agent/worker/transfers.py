@@ -33,8 +33,11 @@ from sky.protocol.transfers import (
     FileHeader,
     FindFiles,
     FindTarget,
+    FolderEntry,
+    FolderListing,
     FoundFiles,
     FoundTarget,
+    ListFolder,
     Omission,
     ReadCode,
     ReadFiles,
@@ -131,6 +134,7 @@ def transfer_handlers(node: NodeFolder) -> Handlers:
     return {
         Pack: partial(send_pack, node),
         FindFiles: routed(_find_files),
+        ListFolder: routed(_list_folder),
         ReadFiles: routed(lambda _, request, wire: send_stream(wire, read_sources(request.sources))),
         ReadCode: routed(lambda _, request, wire: send_stream(wire, _read_code(node, request.snapshot))),
         FindTarget: routed(_find_target),
@@ -166,6 +170,25 @@ def _find_files(node: NodeFolder, request: FindFiles, wire: Wire) -> FoundFiles:
         found, identities = find(os.fsencode(node.work_folder), _expand(node, request.path)), FileIdentities(node)
         matches = (structs.replace(match, identity=identities.of(match.path)) for match in found.matches)
         return FoundFiles(tuple(matches), behind + found.omissions)
+
+
+def _list_folder(node: NodeFolder, request: ListFolder, wire: Wire) -> FolderListing:
+    entries = []
+    with heartbeats(wire):
+        _sync_results(node)
+        try:
+            found = list(os.scandir(os.path.join(os.fsencode(node.work_folder), request.path)))
+        except OSError as error:
+            if not request.path:
+                return FolderListing([])  # No job has made the work folder on this node yet.
+            raise SkyError(f"Cannot list {printable(request.path)}: {error.strerror}.") from None
+        for entry in found:
+            with suppress(OSError):  # The link is broken, or a running job has deleted the file.
+                if entry.is_dir() or entry.is_file():
+                    status = entry.stat()
+                    entries.append(FolderEntry(entry.name, entry.is_dir(), status.st_size, status.st_mtime))
+    entries.sort(key=lambda entry: -entry.modified_at)
+    return FolderListing(entries[: request.limit], max(0, len(entries) - request.limit))
 
 
 def _sync_results(node: NodeFolder) -> None:

@@ -26,6 +26,7 @@ _COMMANDS = {
     "wait": "jobs",
     "rerun": "records",
     "top": "top",
+    "dashboard": "dashboard",
     "scale": "scale",
     "jobs": "managed",
     "stop": "clusters",

@@ -49,7 +49,7 @@ def host_code(*folders: str) -> dict[str, bytes]:
 
 
 def _client_code() -> dict[str, bytes]:
-    code = host_code("")
+    code = {path: content for path, content in host_code("").items() if not path.startswith("sky/dashboard/")}
     beside = f"{os.path.dirname(_PACKAGE)}/templates"  # A wheel has them inside the package instead.
     for name in () if os.path.isdir(f"{_PACKAGE}/templates") else sorted(os.listdir(beside)):
         with open(f"{beside}/{name}", "rb") as file:

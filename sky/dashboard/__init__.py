@@ -1,0 +1,1 @@
+"""The web page of `sky dashboard`, and its server."""
