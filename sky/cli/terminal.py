@@ -1,6 +1,6 @@
 """What a command shows its user. Results go to stdout, and messages and progress go to stderr.
 
-On a terminal, progress is a spinner, for which rich is loaded late. Anywhere else it is plain lines.
+A thread shows the progress. It waits a moment first, so a quick command shows none, and loads nothing to draw it.
 """
 
 import gc
@@ -8,7 +8,8 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import click
@@ -16,47 +17,47 @@ from msgspec import json
 
 from sky.cli.output import is_rich, printable, write_table
 from sky.model.cluster import Offer
-from sky.model.reporter import Reporter
+from sky.model.reporter import Meter, Reporter
 
 if TYPE_CHECKING:
-    from rich.status import Status
+    from sky.cli.progress import ProgressBars, ProgressLines
 
-_SPINNER_DELAY = 0.3  # Quicker steps are not shown, and so never load rich.
-_PLAIN_PROGRESS_SECONDS = 10
+_FIRST_DELAY = 0.3
+_REDRAW_SECONDS = 0.1
 
 
 class Terminal(Reporter):
     def __init__(self) -> None:
         self.assume_yes = False
         self._lock = threading.RLock()
-        self._text: str | None = None
-        self._timer: threading.Timer | None = None
-        self._spinner: Status | None = None
-        self._shown_at = time.monotonic()
+        self._step: Meter | None = None
+        self._meters: list[Meter] = []
+        self._painter: threading.Thread | None = None  # A thread ends once it is no longer this one.
+        self._display: ProgressBars | ProgressLines | None = None
         self._warnings: set[str] = set()
 
     def step(self, text: str) -> None:
         with self._lock:
-            if text != self._text:
-                self._text = text
-                if self._spinner:
-                    self.progress(text)
-                elif self._timer is None:
-                    self._timer = threading.Timer(_SPINNER_DELAY, self._show_step)
-                    self._timer.daemon = True
-                    self._timer.start()
+            if self._step is None or text != self._step.title:
+                self._step = Meter(text)
+            self._start_painting()
 
     def progress(self, text: str) -> None:
         with self._lock:
-            if self._spinner:
-                from rich.text import Text
+            if self._step:
+                self._step.detail = text
 
-                self._spinner.update(Text(printable(text)))
-            elif self._timer:
-                self._text = text
-            elif time.monotonic() - self._shown_at > _PLAIN_PROGRESS_SECONDS and text != self._text:
-                self._text, self._shown_at = text, time.monotonic()
-                click.echo(f"{printable(text)}...", err=True)
+    @contextmanager
+    def showing(self, meter: Meter) -> Iterator[Meter]:
+        with self._lock:
+            self._step = None
+            self._meters.append(meter)
+            self._start_painting()
+        try:
+            yield meter
+        finally:
+            with self._lock:
+                self._meters.remove(meter)
 
     def note(self, text: str) -> None:
         self._print_message(text)
@@ -95,26 +96,33 @@ class Terminal(Reporter):
 
     def pause(self) -> None:
         with self._lock:
-            if self._timer:
-                self._timer.cancel()
-            if self._spinner:
-                self._spinner.stop()
-            self._text = self._timer = self._spinner = None
+            if self._display:
+                self._display.close()
+            self._step = self._painter = self._display = None
+            if self._meters:  # Their work goes on, so they return below whatever is printed now.
+                self._start_painting()
 
-    def _show_step(self) -> None:
+    def _start_painting(self) -> None:
+        if self._painter is None:
+            self._painter = threading.Thread(target=self._paint, daemon=True)
+            self._painter.start()
+
+    def _paint(self) -> None:
+        time.sleep(_FIRST_DELAY)
         gc.enable()  # The command is turning out to be a long one.
-        with self._lock:
-            if threading.current_thread() is not self._timer or self._text is None:
-                return
-            self._timer = None
-            if not is_rich(sys.stderr):
-                click.echo(f"{printable(self._text)}...", err=True)
-                return
-            from rich.console import Console
-            from rich.text import Text
+        while True:
+            with self._lock:
+                if threading.current_thread() is not self._painter:
+                    return
+                if not (meters := [*filter(None, [self._step]), *self._meters]):
+                    self.pause()
+                    return
+                if self._display is None:
+                    from sky.cli.progress import ProgressBars, ProgressLines
 
-            self._spinner = Console(stderr=True).status(Text(printable(self._text)))
-            self._spinner.start()
+                    self._display = ProgressBars() if is_rich(sys.stderr) else ProgressLines()
+                self._display.show(meters)
+            time.sleep(_REDRAW_SECONDS)
 
     def _print_message(self, text: str, label: str = "", colour: str | None = None) -> None:
         with self._lock:

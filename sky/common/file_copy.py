@@ -9,6 +9,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import chain
 
+from msgspec import structs
+
 from sky.model.errors import SkyError, error_of_kind
 from sky.model.snapshot import printable
 from sky.protocol.messages import Chunk, Done, Failure, Heartbeat
@@ -17,6 +19,7 @@ from sky.protocol.wire import Wire
 
 _BLOCK = 256 * 1024
 _BATCH_SECONDS = 1.0
+_COUNTING_SECONDS = 0.5  # A size only serves a progress bar, so a huge tree goes without one.
 
 
 # The sending end
@@ -48,6 +51,26 @@ def _unreadable_folders(folder: bytes, names: list[bytes]) -> Iterator[Omission]
         for match in glob.glob(b"/".join(names[:count]), root_dir=folder):
             if os.path.isdir(path := os.path.join(folder, match)) and not os.access(path, needed):
                 yield Omission(path, "Permission denied")
+
+
+def with_sizes(matches: Iterable[Match]) -> list[Match]:
+    deadline = time.monotonic() + _COUNTING_SECONDS
+    return [structs.replace(match, size=_tree_size(match.path, deadline)) for match in matches]
+
+
+def _tree_size(top: bytes, deadline: float) -> int | None:
+    size, waiting = 0, [os.path.realpath(top)]
+    while waiting:
+        if time.monotonic() > deadline:
+            return None
+        path = waiting.pop()
+        with suppress(OSError):  # The copy itself reports what cannot be read.
+            status = os.lstat(path)
+            if stat.S_ISREG(status.st_mode):
+                size += status.st_size
+            elif stat.S_ISDIR(status.st_mode):
+                waiting += (os.path.join(path, child) for child in os.listdir(path))
+    return size
 
 
 def has_wildcard(path: bytes) -> bool:

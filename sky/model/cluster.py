@@ -303,6 +303,11 @@ class Cluster(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return f"{self.launched_as or self.name}-{self.id[:8]}"
 
     @property
+    def head_name(self) -> str:
+        """Messages call the head by this name. That of a rented host would be a bare address."""
+        return str(self.nodes[0].login or "this machine") if self.nodes and self.offer.is_pool else self.name
+
+    @property
     def nodes_by_id(self) -> dict[int, Node]:
         """Requests, slots and `--node` name a node by its id, which is not its position once a host has left."""
         return {position if node.id is None else node.id: node for position, node in enumerate(self.nodes)}

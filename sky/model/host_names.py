@@ -1,11 +1,18 @@
-"""How a name that is typed after `--host` or `--exclude-host` finds its host."""
+"""How hosts are named: in messages, and after `--host` or `--exclude-host`."""
 
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
-from sky.model.cluster import Roster
+from sky.model.cluster import Host, Roster
+from sky.model.snapshot import list_first
 
 _HOSTS_NAMED = 20
+_HOSTS_IN_A_STEP = 4
+
+
+def name_hosts(hosts: Sequence[Host]) -> str:
+    """Names hosts that are worked on at once. One step must name them all, since each step replaces the last."""
+    return list_first(list(dict.fromkeys(map(str, hosts))), _HOSTS_IN_A_STEP)
 
 
 @lru_cache(maxsize=4096)

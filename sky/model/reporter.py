@@ -1,8 +1,29 @@
 """The interface through which a long operation reports its progress and asks for confirmation."""
 
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from sky.model.cluster import Offer
+
+
+class Meter:
+    """How far an action has come on one host. The code that acts writes to it, and a display reads it."""
+
+    def __init__(self, action: str, host: str = "", size: int | None = None) -> None:
+        self.action = action  # The host's name completes it, as in "Installing Ray on".
+        self.host = host
+        self.size = size  # This is the number of bytes to move, or None if it is unknown.
+        self.done = 0
+        self.detail = ""
+        self.began_at = time.monotonic()
+
+    @property
+    def title(self) -> str:
+        return f"{self.action} {self.host}".rstrip()
+
+    def advance(self, size: int) -> None:
+        self.done += size
 
 
 class Reporter:
@@ -12,7 +33,13 @@ class Reporter:
         """Shows what is being done now, in place of the previous step."""
 
     def progress(self, text: str) -> None:
-        """Shows how far the step has come. Where a line cannot be redrawn, most calls show nothing."""
+        """Adds how far the step has come, such as "2 of 4 ready". A pipe is shown few of these."""
+
+    @contextmanager
+    def showing(self, meter: Meter) -> Iterator[Meter]:
+        """Shows the meter while the block runs, in place of the previous step and beside any other meters."""
+        self.step(meter.title)
+        yield meter
 
     def note(self, text: str) -> None:
         """Shows a line that stays on the screen."""

@@ -8,6 +8,7 @@ _NUMBER = r"(?:[0-9]{1,15}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})"
 # As in SkyPilot, GB and GiB both mean 2**30 bytes: that is what clouds mean by a machine's "16 GB".
 _GIB_PER_UNIT = {"k": 2.0**-20, "m": 2.0**-10, "g": 1.0, "t": 2.0**10, "p": 2.0**20}
 _SECONDS_PER_UNIT = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+_BYTES_PER_UNIT = {"TB": 10**12, "GB": 10**9, "MB": 10**6, "kB": 10**3}
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -69,6 +70,11 @@ def parse_seconds(text: str, *, bare_unit: str = "s") -> float:
     if not re.fullmatch(f"(?:{part})+", compact):
         raise InvalidInputError(f"expected a duration such as 90s, 10m, 2h or 1h30m, not {text!r}")
     return sum(float(number) * _SECONDS_PER_UNIT[unit] for number, unit in re.findall(part, compact))
+
+
+def size_in_words(size: int) -> str:
+    """Spells a number of bytes that are moved, in the decimal units of network speeds."""
+    return next((f"{size / scale:.1f} {unit}" for unit, scale in _BYTES_PER_UNIT.items() if size >= scale), f"{size} B")
 
 
 def plain_number(value: float) -> int | float:

@@ -75,6 +75,7 @@ class Match(Struct, frozen=True):
     path: bytes
     name: bytes  # This is the end of the path, from the first name that holds a wildcard.
     identity: str | None = None  # Nodes that see the same file give the same value.
+    size: int | None = None  # This counts the bytes of all its files. None means that counting took too long.
 
 
 class FoundFiles(Reply, tag="FoundFiles"):

@@ -91,7 +91,10 @@ class Wire:
 
     def put_snapshot(self, request: PutSnapshot, read: Callable[[str], Iterable[bytes]]) -> None:
         """Sends a snapshot's manifest, and then only the contents that the other side lacks."""
-        digests = self.call(request, NeedBlobs).digests
+        self.put_blobs(self.call(request, NeedBlobs).digests, read)
+
+    def put_blobs(self, digests: Iterable[str], read: Callable[[str], Iterable[bytes]]) -> None:
+        """Sends the contents that the other side has asked for, in answer to a PutSnapshot."""
         self.send_all(chunk for digest in digests for chunk in as_chunks(read(digest)))
         self.expect(Done)
 

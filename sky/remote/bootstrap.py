@@ -8,7 +8,8 @@ from msgspec import json, structs
 from sky.model.cluster import REVISION, Cluster, Host, Node, RosterEntry
 from sky.model.errors import ClusterNotUpError, InvalidInputError, SkyError
 from sky.model.host_facts import HostFacts
-from sky.model.reporter import Reporter
+from sky.model.host_names import name_hosts
+from sky.model.reporter import Meter, Reporter
 from sky.protocol.messages import Describe, Description, Done, Resume, SetAutostop
 from sky.protocol.node_config import AllocationPlan, Endpoint, NodeConfig
 from sky.remote.credentials import credentials_of
@@ -117,8 +118,8 @@ def bring_up(cluster: Cluster, hosts: Sequence[Host], ray_config: RayConfig, rep
         )
         return endpoint
 
-    reporter.step(f"Starting Ray on {cluster.name}")
-    with sending_tools(hosts, facts, reporter):
+    starting = Meter("Starting Ray on", name_hosts(hosts))
+    with sending_tools(hosts, facts, reporter), reporter.showing(starting):
         head = start(0, roster=tuple(map(for_head, roster)))
         do_each(lambda position: start(position, head=head), range(1, len(hosts)))
         return await_ready(cluster)
@@ -160,7 +161,7 @@ def examine(host: Host, reporter: Reporter) -> HostFacts:
 def install_on(hosts: Sequence[Host], facts: Sequence[HostFacts], reporter: Reporter) -> list[str]:
     choice = choose_python(facts)
     return do_each(
-        lambda index: install_runtime(transport_to(hosts[index].login), facts[index], choice, reporter.step),
+        lambda index: install_runtime(transport_to(hosts[index].login), facts[index], choice, reporter),
         range(len(hosts)),
     )
 
@@ -238,7 +239,7 @@ def stage(
     other_pythons = []
     for cpu_type in sorted(set(cpu_types) - {facts.machine}):
         try:
-            other_pythons.append(install_for_other_cpu(transport_to(login_host.login), facts, cpu_type, reporter.step))
+            other_pythons.append(install_for_other_cpu(transport_to(login_host.login), facts, cpu_type, reporter))
             send_tools(transport_to(login_host.login), structs.replace(facts, machine=cpu_type), reporter)
         except SkyError as error:
             if facts.machine not in cpu_types:

@@ -89,7 +89,7 @@ def send_rclone(node: Node, reporter: Reporter, *, need_fuse: bool = False) -> N
         status = os.stat(program)
         name = f"rclone-{facts.machine}-{digest(status.st_size, status.st_mtime_ns)}"
         layer = Layer(name, "rclone", lambda _: [file_member("rclone", program)], ("./rclone", "version"))
-        deliver(transport, facts, layer, reporter.step)
+        deliver(transport, facts, layer, reporter)
 
 
 def _flush(node: Node) -> str | None:

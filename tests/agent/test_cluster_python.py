@@ -12,6 +12,7 @@ import pytest
 from sky.agent.layout import NodeFolder
 from sky.agent.shims.cluster_python import ClusterPython
 from sky.agent.worker.bashrc import with_working_bashrc
+from sky.model.reporter import Reporter
 from sky.model.task import Task, run_script
 from sky.remote.runtime.survey import survey
 from sky.remote.runtime.tools import tools_layer
@@ -47,10 +48,10 @@ def root(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SKY_HOME", str(root))
         layer = tools_layer(survey(transport_to(None)))
-        for member in layer.members(print):
+        for member in layer.members(Reporter()):
             path = root / "runtimes" / layer.name / member.name
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(member.content)
+            path.write_bytes(member.read())
             path.chmod(0o700)
     return root
 

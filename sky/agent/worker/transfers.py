@@ -25,6 +25,7 @@ from sky.common.file_copy import (
     receive_stream,
     send_stream,
     travelling_names,
+    with_sizes,
 )
 from sky.model.errors import ClusterNotUpError, SkyError
 from sky.model.snapshot import SEVERAL_SOURCES, decode_manifest, printable
@@ -168,7 +169,7 @@ def _find_files(node: NodeFolder, request: FindFiles, wire: Wire) -> FoundFiles:
         except SkyError as error:
             behind = (Omission(os.fsencode(node.work_folder), f"its newest results may be missing ({error})"),)
         found, identities = find(os.fsencode(node.work_folder), _expand(node, request.path)), FileIdentities(node)
-        matches = (structs.replace(match, identity=identities.of(match.path)) for match in found.matches)
+        matches = (structs.replace(match, identity=identities.of(match.path)) for match in with_sizes(found.matches))
         return FoundFiles(tuple(matches), behind + found.omissions)
 
 

@@ -14,6 +14,7 @@ from msgspec import json, structs
 from sky.model.cluster import Cluster, Host, HostState, RosterEntry
 from sky.model.errors import SkyError
 from sky.model.gpus import describe_gpus
+from sky.model.host_names import name_hosts
 from sky.model.reporter import Reporter
 from sky.operations.clusters import provision, repair
 from sky.operations.clusters.roster import ask_head, record
@@ -21,7 +22,6 @@ from sky.protocol.messages import ChangeRoster, RosterStatus
 from sky.protocol.node_config import NodeConfig
 from sky.providers.pool.links import REMEDY, LinkEnd, find_links
 from sky.providers.pool.probing import ProbedHost, identity_of, inventory_of
-from sky.providers.pool.provider import name_hosts
 from sky.providers.pool.roster import entry_of
 from sky.remote.bootstrap import (
     address_of,
@@ -151,7 +151,7 @@ def _prepare(cluster: Cluster, host: Host, reporter: Reporter) -> _Candidate | N
     if found and known and known.node and found.has_runtime and not is_new:
         python = known.node.python  # It is the runtime that the other nodes have.
     else:
-        python = install_runtime(transport_to(host.login), facts, repair.python_of(cluster.nodes[0]), reporter.step)
+        python = install_runtime(transport_to(host.login), facts, repair.python_of(cluster.nodes[0]), reporter)
         send_tools(transport_to(host.login), facts, reporter)
     _require_link(cluster, LinkEnd(host, address_of(host, facts), python))
     probed = ProbedHost(host, facts, inventory_of(host, facts, lambda: python))

@@ -50,7 +50,7 @@ def inspect_nodes(cluster: Cluster, reporter: Reporter) -> tuple[Cluster, list[I
         if found.has_runtime or not (found.has_folder or found.is_running):
             return found
         facts = examine(Host(login=node.login, root=node.root), Reporter())
-        python = install_runtime(transport_to(node.login), facts, choose_python([facts]), reporter.step)
+        python = install_runtime(transport_to(node.login), facts, choose_python([facts]), reporter)
         nodes[index] = structs.replace(node, python=python)
         return found._replace(has_runtime=True)
 

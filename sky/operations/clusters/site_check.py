@@ -7,14 +7,14 @@ import io
 import os
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import Literal
 
 from sky.common.container_support import RUNTIME_NAMES
 from sky.model.cluster import Cluster
 from sky.model.errors import ClusterNotFoundError, SkyError
 from sky.model.gpus import describe_gpus
-from sky.model.reporter import Reporter
+from sky.model.reporter import Meter, Reporter
 from sky.model.resources import Accelerator, Autostop, Infra, Resources
 from sky.model.states import ClusterStatus
 from sky.model.task import Task
@@ -64,6 +64,9 @@ class _StepsOnly(Reporter):
 
     def step(self, text: str) -> None:
         self._reporter.step(text)
+
+    def showing(self, meter: Meter) -> AbstractContextManager[Meter]:
+        return self._reporter.showing(meter)
 
 
 def check_compute_node(infra: Infra, reporter: Reporter) -> list[Diagnosis]:

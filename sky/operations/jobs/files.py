@@ -7,23 +7,24 @@ import os
 import re
 import shlex
 from collections import Counter
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Container, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec import msgpack
 
 from sky.model.cluster import Cluster
-from sky.model.reporter import Reporter
+from sky.model.reporter import Meter, Reporter
 from sky.model.snapshot import Manifest, Mount, digest_of, name_some, printable
 from sky.model.task import GitSource, GitState, Task
+from sky.protocol.messages import NeedBlobs, PutSnapshot
+from sky.protocol.wire import Wire
 from sky.remote.files.last_sent import LastSent
 from sky.state.cache import Notices
 
 if TYPE_CHECKING:
     from sky.remote.files.snapshot import LocalSnapshot
 
-_PROGRESS_STEP = 8 << 20
 LARGE_UPLOAD = 256 << 20
 _NAMED = 5
 _REMEMBERED_PATHS = 1000
@@ -55,16 +56,17 @@ def gather_files(task: Task, reporter: Reporter, *, with_mounts: bool, as_workdi
     from sky.remote.files.git_state import git_state
     from sky.remote.files.scan import holds_credentials, scan
 
-    reporter.step("Reading your files")
     snapshots, mounts, workdir = {}, [], None
     git = GitState()
     if task.workdir is not None:
         with _folder_of(task.workdir, task, reporter) as folder:
+            reporter.step(f"Reading {_short_path(folder) if folder == task.workdir else 'the repository'}")
             found = scan(folder, use_ignore_files=True)
             git = git_state(found)
         workdir = found.id
         snapshots[workdir] = found
     for destination, source in sources.items():
+        reporter.step(f"Reading {_short_path(source)}")
         found = scan(source, use_ignore_files=destination in as_workdirs)
         snapshots[found.id] = found
         is_private = destination not in as_workdirs and holds_credentials(found)
@@ -92,20 +94,24 @@ def _folder_of(workdir: str | GitSource, task: Task, reporter: Reporter) -> Abst
     return checked_out(workdir, task.secrets)
 
 
-def counted(source: "LocalSnapshot", reporter: Reporter) -> Callable[[str], Iterator[bytes]]:
-    """Returns a reader of the snapshot's contents that reports how much has been sent."""
-    name, sent = os.fsdecode(source.given), 0
-    reporter.step(f"Sending {name}")
+def send_snapshot(wire: Wire, source: "LocalSnapshot", request: PutSnapshot, host: str, reporter: Reporter) -> None:
+    """Sends the contents that the head lacks, and shows how many of their bytes have gone."""
+    digests = wire.call(request, NeedBlobs).digests
+    size = sum(source.files[digest].size for digest in digests if digest in source.files)
+    meter = Meter(f"Sending {_short_path(source.given)} to", host, size)
 
     def read(digest: str) -> Iterator[bytes]:
-        nonlocal sent
         for block in source.read(digest):
-            if (sent + len(block)) // _PROGRESS_STEP > sent // _PROGRESS_STEP:
-                reporter.progress(f"Sending {name}: {sent >> 20} of at most {source.size >> 20} MB")
-            sent += len(block)
             yield block
+            meter.advance(len(block))
 
-    return read
+    with reporter.showing(meter):
+        wire.put_blobs(digests, read)
+
+
+def _short_path(path: str | bytes) -> str:
+    text, home = os.fsdecode(path), os.path.expanduser("~")
+    return "~" + text.removeprefix(home) if text.startswith(f"{home}/") else text
 
 
 def tell_of_files(files: TaskFiles, cluster_id: str | None, reporter: Reporter) -> None:

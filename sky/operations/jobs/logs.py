@@ -220,13 +220,12 @@ def wait(session: Session, which: ListJobs, timeout: float | None, reporter: Rep
         job_ids = tuple(job.job_id for job in list_jobs(session, ListJobs(finished_limit=0), reporter).jobs)
         if not job_ids:
             return JobCounts({})
-    which, shown = ListJobs(job_ids, which.group), False
+    which = ListJobs(job_ids, which.group)
     was_queued = session.cluster.status == ClusterStatus.PENDING
     for tally in tallies(session, which, deadline, reporter):
         if tally.are_all_final or time.monotonic() >= deadline:
             return tally
-        (reporter.progress if shown else reporter.step)(tally.in_words())
-        shown = True
+        _show_tally(session, tally, reporter)
     jobs = list_jobs(session, which, reporter).jobs
     if was_queued and session.cluster.status.is_off and all(job.status == JobStatus.PENDING for job in jobs):
         raise _never_ran(session.cluster)
@@ -313,10 +312,15 @@ def _follow(session: Session, logs: list[_Log], reporter: Reporter) -> None:
             if not (logs := [log for log in logs if not log.job.status.is_final]):
                 return
             if all(log.job.job_id in waiting for log in logs):
-                reporter.step(tally.in_words())
+                _show_tally(session, tally, reporter)
     for log in logs:  # The cluster has stopped.
         log.catch_up(session)
         log.printer.finish()
+
+
+def _show_tally(session: Session, tally: JobCounts, reporter: Reporter) -> None:
+    reporter.step(f"Waiting for jobs on {session.cluster.name}")
+    reporter.progress(tally.in_words())
 
 
 def sync_down(session: Session, job_id: int, reporter: Reporter) -> str:

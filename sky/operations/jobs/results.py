@@ -19,16 +19,19 @@ from sky.common.file_copy import (
     receive_stream,
     send_stream,
     travelling_names,
+    with_sizes,
 )
 from sky.model.cluster import Cluster
 from sky.model.errors import ClusterNotFoundError, ClusterNotUpError, InvalidInputError, SkyError
 from sky.model.jobs import as_ranges
-from sky.model.reporter import Reporter
+from sky.model.reporter import Meter, Reporter
 from sky.model.snapshot import name_some, printable
 from sky.model.states import ClusterStatus
+from sky.model.units import size_in_words
 from sky.operations.clusters.roster import up_to_date
 from sky.protocol.messages import (
     Attempts,
+    Chunk,
     Describe,
     Description,
     Done,
@@ -45,9 +48,11 @@ from sky.protocol.transfers import (
     FindTarget,
     FoundFiles,
     FoundTarget,
+    Match,
     Omission,
     ReadCode,
     ReadFiles,
+    StreamItem,
     TransferRequest,
     WriteFiles,
     Written,
@@ -60,7 +65,6 @@ from sky.transport.connect import transport_to
 
 _FAILURES_SHOWN = 20
 _RELEASE_1_FOUND_NOTHING = "Nothing on the host matches"  # That release has no other way to say so.
-_UNITS = {"TB": 10**12, "GB": 10**9, "MB": 10**6, "kB": 10**3}
 _R = TypeVar("_R", bound=Reply)
 
 
@@ -74,7 +78,7 @@ def copy(
     cluster: Cluster, source: str, target: str, node: int | None, reporter: Reporter, *, job_id: int | None = None
 ) -> Copied:
     """Gathers from one node, a job's nodes or all. Whatever can be copied is, before an error names the rest."""
-    reporter.step(f"Copying {source} from {cluster.name}")
+    reporter.step(f"Looking for {source} on {cluster.name}")
     report = _Omissions(reporter)
     if node is None and job_id is None:
         _tell_of_removed_hosts(cluster, reporter)
@@ -103,9 +107,9 @@ def copy_code(cluster: Cluster, job_id: int, target: str, reporter: Reporter) ->
         spec = head.first(lambda session, _: session.wire.call(GetSpec(job_id), Spec)).spec
         if spec.snapshot is None:
             raise SkyError(f"Job {job_id} had no workdir. `sky show {cluster.name} {job_id}` gives its command.")
-        reporter.step(f"Copying the code of job {job_id}")
         destination = Destination(local_place(target, must_be_folder=True))
-        head.then(partial(_receive, ReadCode(spec.snapshot), destination, head.name, report))
+        with reporter.showing(Meter(f"Copying the code of job {job_id} from", head.name)) as meter:
+            head.then(partial(_receive, ReadCode(spec.snapshot), destination, meter, report))
     return report.conclude_download(destination, target)
 
 
@@ -124,14 +128,15 @@ def upload(
     names = travelling_names(found.matches)
     sources = {names[match.name]: match.path for match in found.matches}
     must_be_folder, done = needs_folder(sources) or target.endswith("/"), set()
+    size = _total_size(with_sizes(found.matches))
     with _routes(cluster, node, job_id) as routes:
         for route, there in _ask_each(routes, FindTarget(os.fsencode(target)), FoundTarget, report):
             if there.identity in done:
                 continue
-            reporter.step(f"Copying {source} to {route.name}")
             place = place_of(there.path, is_folder=there.is_folder, must_be_folder=must_be_folder)
             with report.failures_of(route):
-                written = route.then(partial(_send, place, sources))
+                with reporter.showing(Meter(f"Copying {source} to", route.name, size)) as meter:
+                    written = route.then(partial(_send, place, sources, meter))
                 report.add(written.omissions, route.name)
                 if written.paths:
                     where = printable(written.paths[0] if len(written.paths) == 1 else there.path)
@@ -151,8 +156,9 @@ def _gather(routes: Sequence[NodeRoute], path: bytes, target: str, report: "_Omi
     for route, found in answers:
         if matches := [match for match in found.matches if (match.name, match.identity) not in done]:
             request = ReadFiles({names[match.name]: match.path for match in matches})
-            with report.failures_of(route):
-                route.then(partial(_receive, request, destination, route.name, report))
+            meter = Meter(f"Copying {os.fsdecode(path)} from", route.name, _total_size(matches))
+            with report.failures_of(route), report.reporter.showing(meter):
+                route.then(partial(_receive, request, destination, meter, report))
                 done.update((match.name, match.identity) for match in matches if match.identity)
     return destination
 
@@ -173,7 +179,8 @@ def _gather_from_release_1(
             raise
         if destination is None:
             destination = Destination(local_place(target, must_be_folder=must_be_folder or archive.has_several_sources))
-        report.add(destination.add(archive.items(), route.name), route.name)
+        with report.reporter.showing(Meter(f"Copying {os.fsdecode(path)} from", route.name)) as meter:
+            report.add(destination.add(_counted(archive.items(), meter), route.name), route.name)
 
     for route in routes:
         with report.failures_of(route):
@@ -187,17 +194,29 @@ def _shares_the_heads_folder(route: NodeRoute) -> bool:
 
 
 def _receive(
-    request: TransferRequest, destination: Destination, host: str, report: "_Omissions", session: Session, node: int
+    request: TransferRequest, destination: Destination, meter: Meter, report: "_Omissions", session: Session, node: int
 ) -> None:
     session.wire.send(structs.replace(request, node=node))
-    report.add(destination.add(receive_stream(session.wire), host), host)
+    report.add(destination.add(_counted(receive_stream(session.wire), meter), meter.host), meter.host)
 
 
-def _send(place: WriteFiles, sources: dict[bytes, bytes], session: Session, node: int) -> Written:
+def _send(place: WriteFiles, sources: dict[bytes, bytes], meter: Meter, session: Session, node: int) -> Written:
     session.wire.send(structs.replace(place, node=node))
-    send_stream(session.wire, read_sources(sources))
+    send_stream(session.wire, _counted(read_sources(sources), meter))
     session.wire.send(Done())
     return session.wire.expect(Written)
+
+
+def _counted(items: Iterable[StreamItem], meter: Meter) -> Iterator[StreamItem]:
+    for item in items:
+        yield item
+        if isinstance(item, Chunk):
+            meter.advance(len(item.data))
+
+
+def _total_size(matches: Sequence[Match]) -> int | None:
+    sizes = [match.size for match in matches if match.size is not None]
+    return sum(sizes) if len(sizes) == len(matches) else None
 
 
 def _ask_each(
@@ -263,15 +282,14 @@ def _refuse_release_1(cluster: Cluster, action: str) -> None:
 
 
 def _amount(files: int, size: int) -> str:
-    amount = next((f"{size / scale:.1f} {unit}" for unit, scale in _UNITS.items() if size >= scale), f"{size} B")
-    return f"{files} file{'s' * (files != 1)} ({amount})"
+    return f"{files} file{'s' * (files != 1)} ({size_in_words(size)})"
 
 
 class _Omissions:
     """Collects what a copy left out, to say it once at the end."""
 
     def __init__(self, reporter: Reporter) -> None:
-        self._reporter = reporter
+        self.reporter = reporter
         self._lost_nodes: list[str] = []
         self._omissions: dict[tuple[str, bytes, str], list[str]] = {}  # The values are the hosts that reported each.
 
@@ -290,9 +308,9 @@ class _Omissions:
     def conclude_download(self, destination: Destination, target: str) -> Copied:
         paths = [os.fsdecode(path) for path in destination.paths]
         where = printable(paths[0] if len(paths) == 1 else target)
-        self._reporter.note(f"Copied {_amount(destination.files, destination.size)} to {where}.")
+        self.reporter.note(f"Copied {_amount(destination.files, destination.size)} to {where}.")
         if renamed := [os.path.relpath(path) for path in destination.renamed]:
-            self._reporter.warn(
+            self.reporter.warn(
                 "Nodes hold different files under one name, and all were kept. The first node's has the plain name, "
                 f"and the others bear their host's: {name_some(renamed)}. --node or --job picks one."
             )
@@ -302,9 +320,9 @@ class _Omissions:
     def conclude(self) -> None:
         """Warns of what was skipped, and raises if anything that could be asked for was not copied."""
         if special := [path for kind, path, _ in self._omissions if kind == "special"]:
-            self._reporter.warn(f"Sockets, FIFOs and devices cannot be copied, and were skipped: {name_some(special)}.")
+            self.reporter.warn(f"Sockets, FIFOs and devices cannot be copied, and were skipped: {name_some(special)}.")
         if growing := [path for kind, path, _ in self._omissions if kind == "growing"]:
-            self._reporter.warn(f"These were still being written; copy again for the rest: {name_some(growing)}.")
+            self.reporter.warn(f"These were still being written; copy again for the rest: {name_some(growing)}.")
         lines = [
             f"Not copied: {printable(path)}: {cause} ({', '.join(dict.fromkeys(hosts))})."
             for (kind, path, cause), hosts in self._omissions.items()

@@ -18,7 +18,7 @@ from sky.model.snapshot import Mount
 from sky.model.states import ClusterStatus
 from sky.model.task import Task, opening_of, run_script, setup_script, typed_run
 from sky.operations.clusters.drift import warn_once_of_changed_config
-from sky.operations.jobs.files import TaskFiles, counted, gather_files, tell_of_files, tell_of_unsent_edits
+from sky.operations.jobs.files import TaskFiles, gather_files, send_snapshot, tell_of_files, tell_of_unsent_edits
 from sky.operations.jobs.fit import demands_of, require_fit
 from sky.operations.jobs.notices import tell_of_container, tell_of_exec, tell_of_task, tell_of_wall_time
 from sky.protocol.messages import (
@@ -305,7 +305,9 @@ def _send(session: Session, prepared: PreparedSubmission, reporter: Reporter) ->
             )
         for snapshot in reply.snapshots:
             source = files.snapshots[snapshot]
-            wire.put_snapshot(PutSnapshot(source.manifest_bytes(), owners[snapshot]), counted(source, reporter))
+            send_snapshot(
+                wire, source, PutSnapshot(source.manifest_bytes(), owners[snapshot]), cluster.head_name, reporter
+            )
         return wire.call(request, Submitted)
 
     # The head knows a submission by its id, so one whose reply was lost is not queued twice.

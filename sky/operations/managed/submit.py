@@ -239,4 +239,4 @@ def _install_client(cluster: Cluster, reporter: Reporter) -> str:
     facts = survey(
         transport, head.folder.rsplit("/", 3)[0], cluster.offer.hosts[0].python if cluster.offer.hosts else None
     )
-    return install_runtime(transport, facts, choose_python([facts]), reporter.step, whole_client=True)
+    return install_runtime(transport, facts, choose_python([facts]), reporter, whole_client=True)

@@ -137,18 +137,24 @@ def _record_launch(ledger: AwsLedger, instances: list[Json]) -> None:
 
 
 def _await_running(ledger: AwsLedger, reporter: Reporter) -> list[Json]:
-    reporter.step("Waiting for EC2 to start the nodes")
+    reporter.step(f"Waiting for EC2 to start {_machines(ledger)}")
     started: set[str] = set()
     for _ in polls(boot_limit(machine_of(ledger.cluster.offer)), "the nodes to start"):
         found = _await_recorded(ledger)
         if len(_alive(found)) < len(ledger.state.instance_ids):
             raise _lost_nodes_error(ledger, found)
-        if all(_state(instance) == "running" for instance in found):
+        if (running := sum(_state(instance) == "running" for instance in found)) == len(found):
             break
+        reporter.progress(f"{running} of {len(found)} running")
         stopped = _ids(instance for instance in found if _state(instance) == "stopped")
         if to_start := [instance_id for instance_id in stopped if instance_id not in started]:
             started.update(_start(ledger, to_start))
     return found
+
+
+def _machines(ledger: AwsLedger) -> str:
+    offer = ledger.cluster.offer
+    return f"{len(offer.nodes)}x {machine_of(offer).instance_type} in {offer.infra}"
 
 
 def _start(ledger: AwsLedger, instance_ids: list[str]) -> list[str]:

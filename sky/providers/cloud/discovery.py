@@ -28,7 +28,7 @@ def search_regions(
         try:
             return search(region)
         finally:
-            reporter.progress(f"{step}: {next(finished)} of {len(regions)} regions")
+            reporter.progress(f"{next(finished)} of {len(regions)} regions")
 
     reporter.step(step)
     results = try_each(search_and_report, regions)

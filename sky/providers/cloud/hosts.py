@@ -15,6 +15,7 @@ from sky.model.cluster import Cluster, Host, Login, Machine
 from sky.model.errors import HostUnreachableError, SkyError
 from sky.model.gpu_names import comparable
 from sky.model.gpus import Inventory, describe_gpus
+from sky.model.host_names import name_hosts
 from sky.model.reporter import Reporter
 from sky.model.states import ClusterStatus
 from sky.providers.cloud.polling import polls
@@ -110,11 +111,11 @@ def boot_limit(machine: Machine) -> float:
 def await_boot(cloud: Cloud, cluster: Cluster, hosts: Sequence[Host], reporter: Reporter) -> None:
     """Returns once every host has run its boot script, and has the GPUs of the offer."""
     machine = machine_of(cluster.offer)
-    reporter.step("Waiting for the nodes to boot")
-    for problem in dict.fromkeys(_await_boot_scripts(cloud, cluster, hosts)):
+    reporter.step(f"Waiting for {name_hosts(hosts)} to boot")
+    for problem in dict.fromkeys(_await_boot_scripts(cloud, cluster, hosts, reporter)):
         reporter.warn(f"On {cluster.name}, {problem}")
     if machine.gpu:
-        reporter.step("Checking the GPUs")
+        reporter.step(f"Checking the GPUs of {name_hosts(hosts)}")
         for host, found in zip(hosts, do_each(lambda host: _probe(host, machine, reporter), hosts), strict=True):
             if not _has_gpus_of(machine, found):
                 if cluster.has_been_up and not cloud.start_moves_nodes:
@@ -122,7 +123,7 @@ def await_boot(cloud: Cloud, cluster: Cluster, hosts: Sequence[Host], reporter: 
                 raise _wrong_gpus_error(cloud, cluster, host, found)
 
 
-def _await_boot_scripts(cloud: Cloud, cluster: Cluster, hosts: Sequence[Host]) -> list[str]:
+def _await_boot_scripts(cloud: Cloud, cluster: Cluster, hosts: Sequence[Host], reporter: Reporter) -> list[str]:
     """Returns the problems that the scripts met."""
     limit, waiting = boot_limit(machine_of(cluster.offer)), list(hosts)
     problems: list[str] = []
@@ -132,6 +133,8 @@ def _await_boot_scripts(cloud: Cloud, cluster: Cluster, hosts: Sequence[Host]) -
         errors = {host: result for host, result in zip(waiting, results, strict=True) if isinstance(result, SkyError)}
         if not (waiting := list(errors)):
             return problems
+        if len(hosts) > 1:
+            reporter.progress(f"{len(hosts) - len(waiting)} of {len(hosts)} ready")
         if number % _POLLS_PER_INSPECTION == 0 and (error := _boot_error(cloud, cluster)):
             raise error
     message = f"A node was not ready {limit // 60:g} minutes after it started. {errors[waiting[0]]}"

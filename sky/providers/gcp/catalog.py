@@ -69,7 +69,7 @@ def _skus(reporter: Reporter) -> Iterator[dict[str, Any]]:
         page = api.price_page(5000, token)
         yield from page.get("skus", ())
         count += len(page.get("skus", ()))
-        reporter.progress(f"{_STEP}: {count:,} prices read")
+        reporter.progress(f"{count:,} prices read")
         if not (token := page.get("nextPageToken")):
             return
 

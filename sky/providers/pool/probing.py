@@ -63,7 +63,7 @@ def probe_pool(
         if not may_install:
             return None
         choice = choose_python(list(facts.values()))
-        return install_runtime(transport_to(host.login), facts[host], choice, reporter.step)
+        return install_runtime(transport_to(host.login), facts[host], choice, reporter)
 
     def probe_one(host: Host) -> tuple[ProbedHost, LinkEnd]:
         end = link_end(host, facts[host])

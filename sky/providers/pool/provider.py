@@ -14,9 +14,9 @@ from sky.model.demand import demand_of
 from sky.model.errors import InvalidInputError, SkyError
 from sky.model.fit import may_fit_later, why_never_fits
 from sky.model.gpus import describe_gpus
+from sky.model.host_names import name_hosts
 from sky.model.reporter import Reporter
 from sky.model.resources import Infra, Resources
-from sky.model.snapshot import list_first
 from sky.model.task import Task
 from sky.providers.base import (
     Diagnosis,
@@ -38,8 +38,6 @@ from sky.remote.runtime.survey import ANOTHER_ROOT, findings, survey
 from sky.state.drained import drained_hosts
 from sky.state.lookup import live_clusters
 from sky.transport.connect import transport_to
-
-_HOSTS_NAMED = 4
 
 
 class PoolProvider(OfferSource):
@@ -247,11 +245,6 @@ def _without_aliases(group: list[int], probed: Sequence[ProbedHost], foreign: Co
 def hosts_named(name: str, hosts: Sequence[Host]) -> tuple[Host, ...]:
     """A host's name may leave out its user and port."""
     return tuple(host for host in hosts if host.login and name in (str(host), host.login.host))
-
-
-def name_hosts(hosts: Sequence[Host]) -> str:
-    """Names hosts that are worked on at once. One step must name them all, since each step replaces the last."""
-    return list_first(list(dict.fromkeys(map(str, hosts))), _HOSTS_NAMED)
 
 
 def offer_of(

@@ -190,7 +190,7 @@ def _require_progress(pod: RentedPod, running_since: float | None, is_time_for_l
         lack = "private address" if pod.ssh.direct else "public port, which SSH needs. Some community hosts have none"
         raise ProvisionError(f"The pod got no {lack}.", "zone", was_billed=True)
     if is_time_for_log and (log := _read_system_log(pod)):
-        reporter.progress(f"Waiting for RunPod to start the pods: {log[-1]}")
+        reporter.progress(log[-1])
 
 
 def _read_system_log(pod: RentedPod) -> list[str]:

@@ -8,10 +8,11 @@ from msgspec import structs
 
 from sky.model.cluster import Host, check_name
 from sky.model.errors import InvalidInputError
+from sky.model.host_names import name_hosts
 from sky.model.reporter import Reporter
 from sky.providers.host_settings import HostAccess, HostSettings, host_of, parse_destination
 from sky.providers.pool.probing import ProbedHost, probe
-from sky.providers.pool.provider import hosts_named, name_hosts
+from sky.providers.pool.provider import hosts_named
 from sky.providers.ssh.provider import SECTION, SKYPILOT_FILE, our_pools, read_pools
 from sky.remote.parallel import do_each
 from sky.state.config import remove_entry, update_entry

@@ -5,7 +5,8 @@ from functools import partial
 
 from sky.model.errors import HostUnreachableError, SkyError
 from sky.model.images import ImageLayer
-from sky.model.reporter import Reporter
+from sky.model.reporter import Meter, Reporter
+from sky.model.units import size_in_words
 from sky.protocol.messages import Done, FetchLayer, FindLayers, LayerProgress, NeedBlobs, PutLayer
 from sky.protocol.wire import Wire, as_chunks
 from sky.remote.images.registry import RegistryUnreachableError, Repository
@@ -21,24 +22,25 @@ def deliver_layers(
     """The head downloads each layer if it can. Otherwise the layer streams through this machine, and is not kept."""
     by_digest = {layer.digest: layer for layer in layers}
     missing = [by_digest[digest] for digest in session.call(FindLayers(tuple(by_digest)), NeedBlobs).digests]
+    if not missing:
+        return
     total, done = sum(layer.size for layer in missing), 0
     # A registry on this machine's loopback is not the one that the head would find at that address.
-    head_downloads = bool(missing) and not repository.is_on_this_machine
-    for number, layer in enumerate(missing, start=1):
-        step = f"Pulling {name}, layer {number} of {len(missing)}"
-        reporter.step(step)
-        progress = partial(_report, reporter, step, done, total)
-        head_downloads = head_downloads and session.repeatable(partial(_fetch, repository, layer, progress))
-        if not head_downloads:
-            _stream(session, repository, layer, progress)
-        done += layer.size
-    if missing:
-        route = "" if head_downloads else " through this machine"
-        reporter.note(f"Pulled {len(missing)} of {len(by_digest)} layers of {name}{route} ({total / 2**20:,.1f} MB).")
+    head_downloads = not repository.is_on_this_machine
+    with reporter.showing(Meter(f"Pulling {name} to", session.cluster.head_name, total)) as meter:
+        for layer in missing:
+            progress = partial(_report, meter, done)
+            head_downloads = head_downloads and session.repeatable(partial(_fetch, repository, layer, progress))
+            if not head_downloads:
+                _stream(session, repository, layer, progress)
+            done += layer.size
+    route = "" if head_downloads else " through this machine"
+    reporter.note(f"Pulled {len(missing)} of {len(by_digest)} layers of {name}{route} ({size_in_words(total)}).")
 
 
-def _report(reporter: Reporter, step: str, before: int, total: int, size: int) -> None:
-    reporter.progress(f"{step}: {(before + size) >> 20:,} of {total >> 20:,} MB")
+def _report(meter: Meter, earlier_layers: int, of_this_layer: int) -> None:
+    """A layer's count starts again from zero if its download is repeated."""
+    meter.done = earlier_layers + of_this_layer
 
 
 def _fetch(repository: Repository, layer: ImageLayer, progress: Progress, wire: Wire) -> bool:

@@ -12,8 +12,9 @@ from msgspec import Struct
 from sky.model.errors import InvalidInputError, SkyError
 from sky.model.gpus import Inventory
 from sky.model.host_facts import PYTHON_MINORS, HostFacts, inventory_from
+from sky.model.reporter import Reporter
 from sky.remote.runtime import on_host
-from sky.remote.runtime.layer import ArchiveMember, Layer, Progress, deliver, digest
+from sky.remote.runtime.layer import ArchiveMember, Layer, deliver, digest
 from sky.remote.runtime.packages import packages_layer
 from sky.remote.runtime.standalone import given_archive, python_layer
 from sky.remote.runtime.survey import MACHINES, findings
@@ -104,7 +105,7 @@ def choose_python(all_facts: Sequence[HostFacts]) -> PythonChoice:
 
 
 def install_runtime(
-    transport: Transport, facts: HostFacts, choice: PythonChoice, progress: Progress, *, whole_client: bool = False
+    transport: Transport, facts: HostFacts, choice: PythonChoice, reporter: Reporter, *, whole_client: bool = False
 ) -> str:
     """Sends the layers that the host lacks. Returns the path of the runtime's `python`. A `ray` lies beside it."""
     if errors := [finding for finding in findings(facts) if finding.level == "error"]:
@@ -112,11 +113,11 @@ def install_runtime(
     layers = _layers(facts, choice.minor, whole_client)
     for layer in layers:
         if layer.name not in facts.runtimes:
-            deliver(transport, facts, layer, progress)
+            deliver(transport, facts, layer, reporter)
     return f"{facts.root}/runtimes/{layers[-1].name}/bin/python"
 
 
-def install_for_other_cpu(transport: Transport, facts: HostFacts, machine: str, progress: Progress) -> str:
+def install_for_other_cpu(transport: Transport, facts: HostFacts, machine: str, reporter: Reporter) -> str:
     """Installs a runtime for a site's compute nodes through its login node, which cannot run it to check it."""
     if machine not in MACHINES:
         raise SkyError(f"The site's nodes have {machine} CPUs, for which Ray has no build. Choose another partition.")
@@ -124,7 +125,7 @@ def install_for_other_cpu(transport: Transport, facts: HostFacts, machine: str, 
     layers = _layers(nodes, choose_python([facts]).minor, whole_client=False)
     for layer in layers:
         if layer.name not in facts.runtimes:
-            deliver(transport, facts, layer._replace(check=("true",)), progress)
+            deliver(transport, facts, layer._replace(check=("true",)), reporter)
     return f"{facts.root}/runtimes/{layers[-1].name}/bin/python"
 
 

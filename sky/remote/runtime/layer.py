@@ -17,6 +17,7 @@ import msgspec
 from sky.common.atomic import write_private
 from sky.model.errors import HostUnreachableError, SkyError
 from sky.model.host_facts import HostFacts
+from sky.model.reporter import Meter, Reporter
 from sky.remote.runtime import on_host
 from sky.remote.runtime.survey import ANOTHER_ROOT
 from sky.state import home
@@ -39,7 +40,6 @@ _REMEDIES = (
     ("exec format error", "That Python is for another CPU. Check SKY_PYTHON_ARCHIVE."),
 )
 T = TypeVar("T")
-Progress = Callable[[str], None]
 
 
 class ArchiveMember(NamedTuple):
@@ -48,12 +48,29 @@ class ArchiveMember(NamedTuple):
     executable: bool = False
     mtime: int = 1_000_000_000  # Bytecode is valid only while its source keeps its time.
     link_target: str | None = None
+    path: str | None = None  # The content stays in this local file until it is sent.
+    file_size: int = 0
+
+    @property
+    def archived_size(self) -> int:
+        """About how many bytes the member takes in an archive, with its header and padding."""
+        size = self.file_size or len(self.content)
+        return tarfile.BLOCKSIZE + size + -size % tarfile.BLOCKSIZE
+
+    def read(self) -> bytes:
+        if self.path is None:
+            return self.content
+        try:
+            with open(self.path, "rb") as file:
+                return file.read()
+        except OSError as error:
+            raise SkyError(f"Cannot read {self.path}: {error.strerror}. Make it readable, and try again.") from error
 
 
 def file_member(name: str, path: str) -> ArchiveMember:
-    with open(path, "rb") as file:
-        status = os.fstat(file.fileno())
-        return ArchiveMember(name, file.read(), bool(status.st_mode & stat.S_IXUSR), int(status.st_mtime))
+    status = os.stat(path)
+    is_executable = bool(status.st_mode & stat.S_IXUSR)
+    return ArchiveMember(name, b"", is_executable, int(status.st_mtime), path=path, file_size=status.st_size)
 
 
 def folder_members(top: str, wanted: Callable[[str], bool]) -> Iterator[ArchiveMember]:
@@ -72,6 +89,7 @@ def folder_members(top: str, wanted: Callable[[str], bool]) -> Iterator[ArchiveM
 def send_archive(
     members: Iterable[ArchiveMember],
     send: Callable[[bytes], None],
+    meter: Meter,
     clock: Callable[[], float] = time.monotonic,
 ) -> None:
     """Sends an archive in gzip pieces, which are compressed harder when the link is slow."""
@@ -82,29 +100,31 @@ def send_archive(
         send(packed)
         seconds += clock() - started
         sent += len(packed)
+        meter.advance(len(piece))
         level = 0 if sent > seconds * _FAST_LINK else 1 if sent > seconds * _SLOW_LINK else 6
 
 
-def send_as_commands(members: Iterable[ArchiveMember], send: Callable[[bytes], None]) -> None:
+def send_as_commands(members: Iterable[ArchiveMember], send: Callable[[bytes], None], meter: Meter) -> None:
     """Sends files to a host that lacks tar or gzip, as some images do. Each is a line of shell and its content."""
     for piece in _pieces(_command_blocks(members)):
         send(bytes(piece))
+        meter.advance(len(piece))
 
 
 def _command_blocks(members: Iterable[ArchiveMember]) -> Iterator[bytes]:
     folders = {"."}
     for member in (*members, ArchiveMember(".whole")):
-        path, commands = f"./{member.name}", []
+        path, content, commands = f"./{member.name}", member.read(), []
         if (folder := os.path.dirname(path)) not in folders:
             folders.add(folder)
             commands.append(f"mkdir -p {_quoted(folder)}")
         if member.link_target is not None:
             commands.append(f"ln -s -- {_quoted(member.link_target)} {_quoted(path)}")
         else:
-            commands.append(f"{_COPY_BYTES}{len(member.content)} of={_quoted(path)}")
+            commands.append(f"{_COPY_BYTES}{len(content)} of={_quoted(path)}")
             commands += [f"chmod 700 {_quoted(path)}"] * member.executable
             commands += [f"touch -d @{member.mtime} {_quoted(path)}"] * path.endswith(".py")
-        yield os.fsencode(" && ".join(commands)) + b"\n" + member.content
+        yield os.fsencode(" && ".join(commands)) + b"\n" + content
 
 
 def _quoted(text: str) -> str:
@@ -114,16 +134,17 @@ def _quoted(text: str) -> str:
 
 def _tar_blocks(members: Iterable[ArchiveMember]) -> Iterator[bytes]:
     for member in members:
-        yield _header(member)
-        yield member.content
-        yield bytes(-len(member.content) % tarfile.BLOCKSIZE)
-    yield _header(ArchiveMember(".whole"))
+        content = member.read()
+        yield _header(member, len(content))
+        yield content
+        yield bytes(-len(content) % tarfile.BLOCKSIZE)
+    yield _header(ArchiveMember(".whole"), 0)
     yield bytes(tarfile.RECORDSIZE)
 
 
-def _header(member: ArchiveMember) -> bytes:
+def _header(member: ArchiveMember, size: int) -> bytes:
     header = tarfile.TarInfo(member.name)
-    header.size = len(member.content)
+    header.size = size
     header.mtime = member.mtime
     header.mode = 0o700 if member.executable else 0o600
     if member.link_target is not None:
@@ -146,7 +167,7 @@ def _pieces(blocks: Iterable[bytes]) -> Iterator[bytearray]:
 class Layer(NamedTuple):
     name: str
     label: str
-    members: Callable[[Progress], Iterable[ArchiveMember]]  # This is called only if the host needs them.
+    members: Callable[[Reporter], Iterable[ArchiveMember]]  # This is called only if the host needs them.
     check: tuple[str, ...]  # This command must succeed in the unpacked folder before it gets its name.
 
 
@@ -154,19 +175,22 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(msgspec.msgpack.encode(parts)).hexdigest()[:16]
 
 
-def deliver(transport: Transport, facts: HostFacts, layer: Layer, progress: Progress) -> None:
+def deliver(transport: Transport, facts: HostFacts, layer: Layer, reporter: Reporter) -> None:
     script = on_host.source("receive_layer.sh")
     channel = transport.open(["sh", "-c", script, "sky", facts.root, layer.name, *layer.check])
     try:
         answer = _read_line(channel)
         if answer == b"waiting":
-            progress(f"Waiting for another install of {layer.label}")
-            answer = _read_line(channel)
+            with reporter.showing(Meter(f"Waiting for another install of {layer.label} on", facts.name)):
+                answer = _read_line(channel)
         if answer in (b"send", b"send commands"):
-            members = layer.members(progress)
-            progress(f"Sending {layer.label}")
-            (send_archive if answer == b"send" else send_as_commands)(members, channel.send)
-        done = channel.finish(_PATIENCE_SECONDS)
+            members = list(layer.members(reporter))
+            size = sum(member.archived_size for member in members)
+            with reporter.showing(Meter(f"Installing {layer.label} on", facts.name, size)) as meter:
+                (send_archive if answer == b"send" else send_as_commands)(members, channel.send, meter)
+                done = channel.finish(_PATIENCE_SECONDS)
+        else:
+            done = channel.finish(_PATIENCE_SECONDS)
     except HostUnreachableError as error:
         raise HostUnreachableError(f"{error} (while installing {layer.label})") from error
     finally:

@@ -15,11 +15,11 @@ from packaging import tags
 
 from sky.model.errors import SkyError
 from sky.model.host_facts import HostFacts
+from sky.model.reporter import Meter, Reporter
 from sky.remote.runtime import on_host
 from sky.remote.runtime.layer import (
     ArchiveMember,
     Layer,
-    Progress,
     cached_folder,
     cached_value,
     digest,
@@ -41,6 +41,8 @@ _LEFT_OUT = re.compile(
 _LEGACY_MANYLINUX = {"manylinux1": (2, 5), "manylinux2010": (2, 12), "manylinux2014": (2, 17)}
 # uv knows only some glibc versions, and newer wheels than these add nothing that we need.
 _FETCHED_GLIBCS = ((2, 28), (2, 17))
+# Away from a terminal, uv prints such a line for each large file: "Downloading ray (68.1MiB)".
+_DOWNLOAD_LINE = re.compile(r"Downloading (\S+) .*?\(([\d.]+)(\w+)\)\s*")
 # Each row has a setting of pip's, the variable that tells uv the same, and what separates its values there.
 _UV_VARIABLES = (
     ("index-url", "UV_INDEX_URL", " "),
@@ -132,10 +134,10 @@ def packages_layer(facts: HostFacts, minor: int, interpreter: str, *, whole_clie
     pins = [f"{distribution.name}=={distribution.version}" for distribution in distributions]
     name = f"{prefix}-{digest(_LEFT_OUT.pattern, platform, roots, pins)}"
 
-    def fetched_members(progress: Progress) -> Iterator[ArchiveMember]:
+    def fetched_members(reporter: Reporter) -> Iterator[ArchiveMember]:
         def fetch(target: str) -> None:
-            progress(f"Fetching Ray for Python 3.{minor} on {facts.machine}")
-            fetch_wheels(facts.name, roots, pins, platform, minor, target)
+            with reporter.showing(Meter(f"Downloading {label} for", facts.name)) as meter:
+                fetch_wheels(meter, roots, pins, platform, minor, target)
 
         return folder_members(cached_folder(name, fetch), lambda file: not _LEFT_OUT.match(file))
 
@@ -190,7 +192,9 @@ def _client_members(distributions: Sequence[Distribution]) -> Iterator[ArchiveMe
                     yield file_member(bytecode, f"{site}/{bytecode}")
 
 
-def fetch_wheels(host: str, roots: Sequence[str], pins: Sequence[str], platform: str, minor: int, target: str) -> None:
+def fetch_wheels(
+    meter: Meter, roots: Sequence[str], pins: Sequence[str], platform: str, minor: int, target: str
+) -> None:
     settings = pip_settings(os.environ)
     with tempfile.NamedTemporaryFile("w", suffix=".txt") as constraints:
         # The pins are constraints, since another Python may need more or fewer packages than the client's.
@@ -201,10 +205,10 @@ def fetch_wheels(host: str, roots: Sequence[str], pins: Sequence[str], platform:
         arguments += ["--constraint", constraints.name, *roots]
         if settings.get("no-index", "").lower() in ("1", "true", "yes", "on"):
             arguments.append("--no-index")
-        complaint = run_uv(arguments)
+        complaint = run_uv(arguments, meter)
     if complaint:
         raise SkyError(
-            f"{host}: could not fetch packages for Python 3.{minor} on {platform}:\n{complaint}\n"
+            f"{meter.host}: could not fetch packages for Python 3.{minor} on {platform}:\n{complaint}\n"
             "Give this machine a package index (pip's and uv's settings both work), or set PIP_FIND_LINKS "
             f"to a folder of those wheels and PIP_NO_INDEX=1. The versions are: {' '.join(pins)}"
         )
@@ -246,15 +250,23 @@ def uv_variables(settings: Mapping[str, str]) -> dict[str, str]:
     return variables
 
 
-def run_uv(arguments: Sequence[str]) -> str:
-    """Returns what went wrong, or an empty string."""
-    done = subprocess.run(
-        [uv.find_uv_bin(), "--quiet", "--color=never", *arguments],
+def run_uv(arguments: Sequence[str], meter: Meter) -> str:
+    """Returns what went wrong, or an empty string. The meter is given the name and size of each large download."""
+    downloads, said = [], []
+    with subprocess.Popen(
+        [uv.find_uv_bin(), "--color=never", *arguments],
         env={**uv_variables(pip_settings(os.environ)), **os.environ},
         cwd="/",  # This avoids the settings of whatever project the user is in.
         stdin=subprocess.DEVNULL,
-        capture_output=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
         text=True,
         errors="replace",
-    )
-    return "" if done.returncode == 0 else done.stderr.strip() or f"uv ended with code {done.returncode}"
+    ) as process:
+        for line in process.stdout or ():
+            if download := _DOWNLOAD_LINE.fullmatch(line):
+                downloads.append("{} {} {}".format(*download.groups()))
+                meter.detail = ", ".join(downloads)
+            else:
+                said.append(line)
+    return "" if process.returncode == 0 else "".join(said).strip() or f"uv ended with code {process.returncode}"

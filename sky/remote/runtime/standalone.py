@@ -9,13 +9,15 @@ import shutil
 import subprocess
 import tarfile
 import textwrap
+import threading
 from collections.abc import Iterator
 
 from msgspec import Struct
 
 from sky.model.errors import InvalidInputError, SkyError
 from sky.model.host_facts import PYTHON_MINORS, HostFacts
-from sky.remote.runtime.layer import ArchiveMember, Layer, Progress, cached_folder, cached_value, digest, folder_members
+from sky.model.reporter import Meter, Reporter
+from sky.remote.runtime.layer import ArchiveMember, Layer, cached_folder, cached_value, digest, folder_members
 from sky.remote.runtime.packages import run_uv
 from sky.remote.runtime.survey import OLDEST_GLIBC
 
@@ -33,6 +35,10 @@ class PythonArchive(Struct, frozen=True):
     minor: int
     machine: str
     content_digest: str
+
+
+_reading = threading.Lock()
+_read_archives: dict[PythonArchive, tuple[ArchiveMember, ...]] = {}
 
 
 def given_archive() -> PythonArchive | None:
@@ -59,12 +65,16 @@ def python_layer(facts: HostFacts, minor: int) -> Layer:
                 f"{facts.name} needs {label} for {facts.machine}, but SKY_PYTHON_ARCHIVE holds Python "
                 f"3.{archive.minor} for {archive.machine}. {_ARCHIVE_REMEDY}"
             )
-        return Layer(f"{prefix}-{archive.content_digest}", label, lambda _: _archive_members(archive), check)
+        return Layer(f"{prefix}-{archive.content_digest}", label, lambda _: _shared_members(archive), check)
 
     name = f"{prefix}-{digest(_uv_request(facts, minor), _LEFT_OUT.pattern)}"
 
-    def fetched_members(progress: Progress) -> Iterator[ArchiveMember]:
-        folder = cached_folder(name, lambda target: _fetch(facts, minor, target, progress))
+    def fetched_members(reporter: Reporter) -> Iterator[ArchiveMember]:
+        def fetch(target: str) -> None:
+            with reporter.showing(Meter(f"Downloading {label} for", facts.name)) as meter:
+                _fetch(facts, minor, target, meter)
+
+        folder = cached_folder(name, fetch)
         if os.path.isdir(top := f"{folder}/conda"):
             return folder_members(top, lambda file: bool(_KEPT_FROM_CONDA.match(file)) and not _LEFT_OUT.match(file))
         [top] = glob.glob(f"{glob.escape(folder)}/cpython-3.{minor}.*")
@@ -73,20 +83,19 @@ def python_layer(facts: HostFacts, minor: int) -> Layer:
     return Layer(name, label, fetched_members, check)
 
 
-def _fetch(facts: HostFacts, minor: int, target: str, progress: Progress) -> None:
+def _fetch(facts: HostFacts, minor: int, target: str, meter: Meter) -> None:
     """Tries uv's downloads, which are on GitHub, and then conda. A channel that the user names is the only source."""
     channel = os.environ.get("SKY_CONDA_CHANNEL")
-    step, complaints = f"Fetching Python 3.{minor} for {facts.machine}", []
+    complaints = []
     if not channel:
-        progress(step)
         install = ["python", "install", "--install-dir", target, "--no-bin", "--no-registry"]
-        if not (complaint := run_uv([*install, _uv_request(facts, minor)])):
+        if not (complaint := run_uv([*install, _uv_request(facts, minor)], meter)):
             return
         complaints.append(f"uv: {complaint}")
     # A shell that has set conda up may have only a function of that name, and the program's path in a variable.
     programs = (os.environ.get("MAMBA_EXE", ""), "micromamba", "mamba", os.environ.get("CONDA_EXE", ""), "conda")
     if program := next(filter(None, map(shutil.which, programs)), None):
-        progress(f"{step} with {os.path.basename(program)}")
+        meter.detail = f"with {os.path.basename(program)}"
         if not (complaint := _run_conda(program, channel, facts.machine, minor, f"{target}/conda")):
             return
         complaints.append(f"{os.path.basename(program)}: {complaint}")
@@ -151,6 +160,14 @@ def _inspect(path: str) -> PythonArchive:
             f"to bin/python3.{PYTHON_MINORS[-1]}. {_ARCHIVE_REMEDY}"
         )
     return found
+
+
+def _shared_members(given: PythonArchive) -> tuple[ArchiveMember, ...]:
+    """The members are held in memory, so all hosts are sent the same copy."""
+    with _reading:
+        if given not in _read_archives:
+            _read_archives[given] = tuple(_archive_members(given))
+    return _read_archives[given]
 
 
 def _archive_members(given: PythonArchive) -> Iterator[ArchiveMember]:

@@ -12,12 +12,11 @@ import uv
 from sky.model.cluster import Host
 from sky.model.errors import SkyError
 from sky.model.host_facts import HostFacts
-from sky.model.reporter import Reporter
+from sky.model.reporter import Meter, Reporter
 from sky.remote.parallel import try_each
 from sky.remote.runtime.layer import (
     ArchiveMember,
     Layer,
-    Progress,
     cached_folder,
     deliver,
     digest,
@@ -32,15 +31,16 @@ from sky.transport.connect import transport_to
 def tools_layer(facts: HostFacts) -> Layer:
     pip, own_uv = installed_distributions(("pip", "uv"))
 
-    def uv_program() -> str:
+    def uv_program(reporter: Reporter) -> str:
         if fits(own_uv, facts):
             return uv.find_uv_bin()
         pins, platform = [f"uv=={own_uv.version}"], f"{facts.machine}-manylinux_2_17"
         name = f"uv-{own_uv.version}-{facts.machine}"
-        return cached_folder(name, lambda to: fetch_wheels(facts.name, ["uv"], pins, platform, 11, to)) + "/bin/uv"
+        with reporter.showing(Meter("Downloading uv for", facts.name)) as meter:
+            return cached_folder(name, lambda to: fetch_wheels(meter, ["uv"], pins, platform, 11, to)) + "/bin/uv"
 
-    def members(_: Progress) -> Iterator[ArchiveMember]:
-        return chain([file_member("uv", uv_program())], _pip_members())
+    def members(reporter: Reporter) -> Iterator[ArchiveMember]:
+        return chain([file_member("uv", uv_program(reporter))], _pip_members())
 
     return Layer(f"tools-{facts.machine}-{digest(pip.version, own_uv.version)}", "pip and uv", members, ("true",))
 
@@ -58,7 +58,7 @@ def send_tools(transport: Transport, facts: HostFacts, reporter: Reporter) -> No
     try:
         layer = tools_layer(facts)
         if layer.name not in facts.runtimes:
-            deliver(transport, facts, layer, lambda _: None)
+            deliver(transport, facts, layer, reporter)
     except (SkyError, OSError) as error:
         reporter.warn(f"Jobs on {facts.name} get no pip or uv from sky until `sky stop` and `sky start`. {error}")
 
@@ -73,6 +73,4 @@ def sending_tools(hosts: Sequence[Host], facts: Sequence[HostFacts], reporter: R
     sender = threading.Thread(target=try_each, args=(send, range(len(hosts))), daemon=True)
     sender.start()
     yield
-    if sender.is_alive():
-        reporter.step("Sending pip and uv")
     sender.join()

@@ -17,6 +17,7 @@ from sky.model.errors import SkyError
 from sky.model.fit import why_never_fits
 from sky.model.gpu_names import declared_gpus
 from sky.model.gpus import Inventory
+from sky.model.reporter import Reporter
 from sky.model.resources import Accelerator
 from sky.providers.batch.adapt import adapt
 from sky.providers.batch.config import AllocationRequest
@@ -171,7 +172,7 @@ def test_nodes_with_another_cpu_get_a_runtime_that_the_login_node_does_not_run(m
     sent = []
     monkeypatch.delenv("SKY_PYTHON_ARCHIVE", raising=False)
     monkeypatch.setattr(install, "deliver", lambda transport, facts, layer, progress: sent.append(layer))
-    python = install.install_for_other_cpu(None, facts_with(), "aarch64", print)
+    python = install.install_for_other_cpu(None, facts_with(), "aarch64", Reporter())
     assert ["-aarch64-" in layer.name for layer in sent] == [True, True, False]
     assert {layer.check for layer in sent} == {("true",)}
     assert python.endswith(f"/{sent[-1].name}/bin/python")

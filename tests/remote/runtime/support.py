@@ -5,6 +5,7 @@ import json
 import msgspec
 
 from sky.model.host_facts import HostFacts, HostPython
+from sky.model.reporter import Reporter
 
 HEALTHY = HostFacts(
     name="gpu1",
@@ -22,6 +23,14 @@ HEALTHY = HostFacts(
     pythons=(HostPython("/usr/bin/python3.11", (3, 11, 2)),),
 )
 
+
+class Steps(Reporter):
+    """Passes the title of each step and meter to a function."""
+
+    def __init__(self, listen):
+        self.step = listen
+
+
 PRELUDE = """
 import sys, msgspec
 from sky.remote.runtime.install import probe_gpus
@@ -30,14 +39,16 @@ from sky.remote.runtime.survey import survey
 from sky.model.errors import SkyError
 from sky.model.cluster import Login
 from sky.transport.connect import connect
+from sky.model.reporter import Reporter
 
 def answer(value):
     print(msgspec.json.encode(value).decode())
 
 def install(host, root=None):
     transport = connect(Login(host))
-    facts, steps = survey(transport, root), []
-    return install_runtime(transport, facts, choose_python([facts]), steps.append), steps
+    facts, steps, reporter = survey(transport, root), [], Reporter()
+    reporter.step = steps.append
+    return install_runtime(transport, facts, choose_python([facts]), reporter), steps
 """
 
 

@@ -9,10 +9,11 @@ import pytest
 
 from sky.model.errors import SkyError
 from sky.model.gpus import Inventory
+from sky.model.reporter import Reporter
 from sky.remote.runtime import install as environment
 from sky.remote.runtime.install import choose_python, install_runtime, probe_gpus
 from sky.remote.runtime.survey import survey
-from tests.remote.runtime.support import ask, facts_with, mount_tmpfs, survey_from
+from tests.remote.runtime.support import Steps, ask, facts_with, mount_tmpfs, survey_from
 
 GPUS = ["NVIDIA GeForce GTX 1080", "NVIDIA GeForce RTX 2080"]
 RAY_KEPT_HOME = {
@@ -47,8 +48,8 @@ def installed(bed, client):
 def test_hosts_that_share_a_home_are_sent_one_copy(installed):
     _, [(left_python, left_steps), (right_python, right_steps)] = installed
     assert left_python == right_python
-    sent = [step for step in left_steps + right_steps if step.startswith("Sending")]
-    assert sorted(sent) == ["Sending Ray", "Sending sky"]
+    sent = [step.partition(" on ")[0] for step in left_steps + right_steps if step.startswith("Installing")]
+    assert sorted(sent) == ["Installing Ray", "Installing sky"]
 
 
 def test_a_head_starts_and_its_workers_see_the_runtime(installed):
@@ -116,7 +117,7 @@ def test_a_disk_that_fills_is_named_and_left_clean(bed, client):
 def test_only_what_changed_is_sent_and_nothing_old_is_altered(here, facts_here, tmp_path, monkeypatch):
     def install(transport):
         facts, steps = survey(here, facts_here.root, sys.executable), []
-        return install_runtime(transport, facts, choose_python([facts]), steps.append), steps
+        return install_runtime(transport, facts, choose_python([facts]), Steps(steps.append)), steps
 
     def run(python, code):
         return here.run([python, "-I", "-c", code])
@@ -124,7 +125,7 @@ def test_only_what_changed_is_sent_and_nothing_old_is_altered(here, facts_here, 
     package = shutil.copytree(environment._PACKAGE, tmp_path / "source/sky")
     monkeypatch.setattr(environment, "_PACKAGE", str(package))
     old, steps = install(here)
-    assert steps == ["Sending Ray", "Sending sky"]
+    assert steps == [f"Installing Ray on {facts_here.name}", f"Installing sky on {facts_here.name}"]
     assert install(transport=None) == (old, [])
 
     (package / "remote/client_only.py").write_text("")
@@ -132,7 +133,7 @@ def test_only_what_changed_is_sent_and_nothing_old_is_altered(here, facts_here, 
 
     (package / "agent/added.py").write_text("print('new')")
     new, steps = install(here)
-    assert steps == ["Sending sky"]
+    assert steps == [f"Installing sky on {facts_here.name}"]
     assert run(new, "import sky.agent.added").stdout == b"new\n"
     assert "No module named 'sky.agent.added'" in run(old, "import sky.agent.added").stderr
     assert "No module named 'sqlalchemy'" in run(new, "import sqlalchemy").stderr
@@ -141,4 +142,4 @@ def test_only_what_changed_is_sent_and_nothing_old_is_altered(here, facts_here, 
 def test_an_unfit_host_is_refused_before_anything_is_sent(facts_here):
     facts = msgspec.structs.replace(facts_here, name="gpu1", root_executable=False)
     with pytest.raises(SkyError, match=r"gpu1: .* noexec"):
-        install_runtime(None, facts, choose_python([facts]), print)
+        install_runtime(None, facts, choose_python([facts]), Reporter())

@@ -13,10 +13,11 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from sky.model.errors import SkyError
+from sky.model.reporter import Meter, Reporter
 from sky.remote.runtime import on_host
 from sky.remote.runtime.layer import ArchiveMember, Layer, deliver, send_archive
 from sky.transport.connect import connect
-from tests.remote.runtime.support import facts_with
+from tests.remote.runtime.support import Steps, facts_with
 
 NAMES = st.text(st.characters(codec="utf-8", exclude_characters="/\0"), min_size=1, max_size=60)
 FILES = st.dictionaries(NAMES.map("f{}".format), st.tuples(st.binary(max_size=1500), st.booleans()), max_size=5)
@@ -44,7 +45,7 @@ def test_files_arrive_as_they_are_in_a_private_folder(files):
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder, "root")
         members = (ArchiveMember(f"in/{name}", *rest) for name, rest in files.items())
-        deliver(connect(None), facts_with(root=str(root)), layer_of(*members), print)
+        deliver(connect(None), facts_with(root=str(root)), layer_of(*members), Reporter())
         arrived = root.glob("runtimes/thing/in/*")
         assert {path.name: (path.read_bytes(), os.access(path, os.X_OK)) for path in arrived} == files
         assert {path.stat().st_mode & 0o777 for path in (root, root / "runtimes")} == {0o700}
@@ -65,7 +66,7 @@ def test_files_arrive_on_a_host_without_tar(path_without_tar, files):
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, PATH=path_without_tar):
         members = [ArchiveMember(f"in/{name}", *rest) for name, rest in files.items()]
         others = (ArchiveMember("link", link_target="-a b"), ArchiveMember("big.py", bytes(300_000), mtime=1234))
-        deliver(connect(None), facts_with(root=folder), layer_of(*members, *others), print)
+        deliver(connect(None), facts_with(root=folder), layer_of(*members, *others), Reporter())
         layer = Path(folder, "runtimes/thing")
         assert {path.name: (path.read_bytes(), os.access(path, os.X_OK)) for path in layer.glob("in/*")} == files
         assert os.readlink(layer / "link") == "-a b"
@@ -75,13 +76,15 @@ def test_files_arrive_on_a_host_without_tar(path_without_tar, files):
 @pytest.mark.parametrize(("bytes_a_second", "compressed"), [(1e9, False), (10e6, True), (1e6, True)])
 def test_only_a_slow_link_is_worth_compressing_for(bytes_a_second, compressed):
     sent = []
-    send_archive([ArchiveMember("big", b"ray " * 2**21)], sent.append, lambda: sum(map(len, sent)) / bytes_a_second)
+    send_archive(
+        [ArchiveMember("big", b"ray " * 2**21)], sent.append, Meter(""), lambda: sum(map(len, sent)) / bytes_a_second
+    )
     assert (sum(map(len, sent)) < 2**20) == compressed
 
 
 def test_a_stream_cut_between_files_installs_nothing(tmp_path):
     pieces = []
-    send_archive([ArchiveMember("first", bytes(2**21 - 512)), ArchiveMember("second", b"x")], pieces.append)
+    send_archive([ArchiveMember("first", bytes(2**21 - 512)), ArchiveMember("second", b"x")], pieces.append, Meter(""))
     receiver = start_receiver(tmp_path)
     _, complaint = receiver.communicate(pieces[0])
     assert receiver.returncode == 1
@@ -95,7 +98,7 @@ def test_a_killed_install_blocks_nobody_and_is_swept_up_later(here, tmp_path):
     receiver.communicate()
     [leftover] = folders_in(tmp_path)
     os.utime(tmp_path / "runtimes" / leftover, (0, 0))
-    deliver(here, facts_with(root=str(tmp_path)), layer_of(ArchiveMember("a")), print)
+    deliver(here, facts_with(root=str(tmp_path)), layer_of(ArchiveMember("a")), Reporter())
     assert folders_in(tmp_path) == ["thing"]
 
 
@@ -113,16 +116,16 @@ def test_one_sends_while_the_rest_wait(here, tmp_path):
 
     layer = Layer("thing", "the thing", members, ("true",))
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda _: deliver(here, facts_with(root=str(tmp_path)), layer, progress), range(4)))
-    assert steps == ["Waiting"] * 3 + ["Sending"]
+        list(pool.map(lambda _: deliver(here, facts_with(root=str(tmp_path)), layer, Steps(progress)), range(4)))
+    assert steps == ["Waiting"] * 3 + ["Installing"]
     assert (tmp_path / "runtimes/thing/a").read_text() == "once"
 
 
 def test_without_working_locks_the_first_to_finish_stays(here, tmp_path):
     slow = start_receiver(tmp_path)
     (tmp_path / "runtimes/.thing.lock").unlink()
-    deliver(here, facts_with(root=str(tmp_path)), layer_of(ArchiveMember("a", b"first")), print)
-    send_archive([ArchiveMember("a", b"second")], slow.stdin.write)
+    deliver(here, facts_with(root=str(tmp_path)), layer_of(ArchiveMember("a", b"first")), Reporter())
+    send_archive([ArchiveMember("a", b"second")], slow.stdin.write, Meter(""))
     slow.communicate()
     assert slow.returncode == 0
     assert folders_in(tmp_path) == ["thing"]
@@ -132,5 +135,5 @@ def test_without_working_locks_the_first_to_finish_stays(here, tmp_path):
 
 def test_a_layer_that_fails_its_check_is_not_kept(here, tmp_path):
     with pytest.raises(SkyError, match=r"(?s)gpu1: could not install the thing.*Permission denied.*run programs"):
-        deliver(here, facts_with(root=str(tmp_path)), layer_of(ArchiveMember("a"), check=("./a",)), print)
+        deliver(here, facts_with(root=str(tmp_path)), layer_of(ArchiveMember("a"), check=("./a",)), Reporter())
     assert folders_in(tmp_path) == []

@@ -15,6 +15,7 @@ import pytest
 
 from sky.model.errors import InvalidInputError, SkyError
 from sky.model.gpus import Inventory
+from sky.model.reporter import Reporter
 from sky.remote.runtime import packages as downloads
 from sky.remote.runtime.install import choose_python, install_runtime, probe_gpus
 from sky.remote.runtime.layer import deliver
@@ -22,7 +23,7 @@ from sky.remote.runtime.packages import packages_layer
 from sky.remote.runtime.standalone import python_layer
 from sky.remote.runtime.survey import survey
 from tests.prepare_runtime import OTHER_MACHINE, WHEELS, other_python, receipt
-from tests.remote.runtime.support import facts_with
+from tests.remote.runtime.support import Steps, facts_with
 
 MINOR = sys.version_info.minor
 ELF_MACHINES = {"x86_64": 62, "aarch64": 183}
@@ -67,7 +68,7 @@ def test_wheels_are_fetched_for_another_python(here, facts_here, pip_conf):
     need_wheels(other.minor, platform.machine())
     pip_conf(WHEELS)
     facts = survey(here, facts_here.root, other.path)
-    python = install_runtime(here, facts, choose_python([facts]), print)
+    python = install_runtime(here, facts, choose_python([facts]), Reporter())
     done = here.run([python, "-I", "-c", "import msgspec, sys; print(sys.version_info.minor)"])
     assert int(done.stdout) == other.minor
     assert isinstance(probe_gpus(here, facts, python), Inventory)
@@ -77,11 +78,11 @@ def test_wheels_are_fetched_once_for_another_cpu(pip_conf):
     need_wheels(MINOR, OTHER_MACHINE)
     pip_conf(WHEELS)
     layer, steps = packages_layer(facts_with(machine=OTHER_MACHINE), MINOR, "python"), []
-    programs = [member.content[:20] for member in layer.members(steps.append) if member.content[:4] == b"\x7fELF"]
+    programs = [member.read()[:20] for member in layer.members(Steps(steps.append)) if member.read()[:4] == b"\x7fELF"]
     assert len(programs) > 5
     assert {program[18] for program in programs} == {ELF_MACHINES[OTHER_MACHINE]}
-    layer.members(steps.append)
-    assert steps == [f"Fetching Ray for Python 3.{MINOR} on {OTHER_MACHINE}"]
+    layer.members(Steps(steps.append))
+    assert steps == [f"Downloading Ray for {facts_with().name}"]
 
 
 def test_a_controller_for_another_cpu_is_not_built_from_a_nodes_packages_alone(pip_conf):
@@ -89,14 +90,14 @@ def test_a_controller_for_another_cpu_is_not_built_from_a_nodes_packages_alone(p
     pip_conf(WHEELS)  # This folder has a node's wheels, and lacks those that only a client needs.
     layer = packages_layer(facts_with(machine=OTHER_MACHINE), MINOR, "python", whole_client=True)
     with pytest.raises(SkyError, match="could not fetch packages"):
-        layer.members(print)
+        layer.members(Reporter())
 
 
 def test_missing_wheels_name_the_host_and_the_remedy(here, facts_here, pip_conf, tmp_path):
     pip_conf(tmp_path)
     facts = facts_with(machine=OTHER_MACHINE, root=facts_here.root)
     with pytest.raises(SkyError, match=rf"(?s)gpu1: could not fetch .*{OTHER_MACHINE}.*PIP_FIND_LINKS.*ray=="):
-        install_runtime(here, facts, choose_python([facts]), print)
+        install_runtime(here, facts, choose_python([facts]), Reporter())
     assert survey(here, facts.root).runtimes == ()
 
 
@@ -110,12 +111,12 @@ def test_pips_variables_outrank_its_files(tmp_path):
 def test_a_host_without_python_is_sent_the_given_archive(here, facts_here, python_archive, monkeypatch):
     monkeypatch.setenv("SKY_PYTHON_ARCHIVE", str(python_archive))
     facts = msgspec.structs.replace(facts_here, pythons=())
-    python = install_runtime(here, facts, choose_python([facts]), print)
+    python = install_runtime(here, facts, choose_python([facts]), Reporter())
     done = here.run([python, "-I", "-c", "import msgspec, sqlite3; print(sqlite3.__file__)"])
     assert done.stdout.decode().startswith(f"{facts.root}/runtimes/python-3.{MINOR}-")
 
     facts = msgspec.structs.replace(survey(here, facts.root), pythons=())
-    assert install_runtime(None, facts, choose_python([facts]), print) == python
+    assert install_runtime(None, facts, choose_python([facts]), Reporter()) == python
     assert probe_gpus(here, facts) == probe_gpus(here, facts, python)
     with pytest.raises(InvalidInputError, match=f"for {OTHER_MACHINE}, but SKY_PYTHON_ARCHIVE holds"):
         python_layer(facts_with(machine=OTHER_MACHINE), MINOR)
@@ -140,7 +141,7 @@ def test_uv_fetches_a_python_for_the_hosts_cpu(here, facts_here, python_archive,
     monkeypatch.setenv("UV_PYTHON_DOWNLOADS_JSON_URL", str(tmp_path / "downloads.json"))
     facts = facts_with(machine=machine, root=facts_here.root)
     layer = python_layer(facts, MINOR)
-    deliver(here, facts, layer, print)
+    deliver(here, facts, layer, Reporter())
     top = Path(facts.root, "runtimes", layer.name)
     assert here.run([f"{top}/bin/python3.{MINOR}", "-c", "import sys; print(sys.prefix)"]).stdout == b"%s\n" % top
 
@@ -150,7 +151,7 @@ def test_a_python_that_cannot_be_fetched_names_the_remedy(tmp_path, monkeypatch)
     monkeypatch.setenv("PATH", str(tmp_path))
     causes = r"uv: .*conda: none of micromamba, mamba and conda"
     with pytest.raises(SkyError, match=rf"(?s)gpu1 has no Python .*{causes}.*SKY_CONDA_CHANNEL.*SKY_PYTHON_ARCHIVE"):
-        python_layer(facts_with(), MINOR).members(print)
+        python_layer(facts_with(), MINOR).members(Reporter())
 
 
 @pytest.mark.skipif(not shutil.which("micromamba"), reason="needs micromamba")
@@ -158,7 +159,7 @@ def test_a_named_conda_channel_is_the_only_source(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("SKY_CONDA_CHANNEL", (tmp_path / "missing-mirror").as_uri())
     with pytest.raises(SkyError, match=r"(?s)downloaded:\n  micromamba: .*missing-mirror"):
-        python_layer(facts_with(), MINOR).members(print)
+        python_layer(facts_with(), MINOR).members(Reporter())
 
 
 @pytest.mark.parametrize(
