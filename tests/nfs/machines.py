@@ -60,7 +60,8 @@ class Machine:
         self._make_root(root := self._folder / "root")
         ip(f"tuntap add {self.name} mode tap", f"link set {self.name} up master {bed.bridge}")
         kernel = [tool("linux.uml"), "mem=1500M", "rw", "rootfstype=hostfs", f"rootflags={root}", "init=/boot"]
-        kernel += [f"vec0:transport=tap,ifname={self.name},mac=02:00:00:02:00:{number:02x}"]
+        # Without gro, the machine drops every large frame that the bridge passes on, and TCP all but stalls.
+        kernel += [f"vec0:transport=tap,ifname={self.name},gro=1,mac=02:00:00:02:00:{number:02x}"]
         kernel += [f"uml_dir={self._folder}", "con=null", "con0=null,fd:1", "quiet"]
         kernel += [] if server else [f"ubd0={self._make_homes()}"]
         # The machine ends when this process closes its input, as the bed's hosts do.
