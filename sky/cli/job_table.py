@@ -14,7 +14,6 @@ from sky.model.jobs import Job
 from sky.model.states import EndReason, JobStatus
 from sky.operations.jobs.queue import QueueRow
 
-_PIPE_WIDTH = 80
 _GAP = "  "
 _CUT = ".."
 
@@ -129,13 +128,6 @@ def cut_reasons(jobs: Iterable[Job], table: JobTable) -> list[str]:
         for first, count, status, reason in cut[:_REASONS_IN_FULL]
     ]
     return sentences + ["`sky show` gives the reasons of the others."] * (len(cut) > _REASONS_IN_FULL)
-
-
-def output_width() -> int:
-    """Returns $COLUMNS, or else the terminal's width, or else a fixed width for a pipe."""
-    if (given := os.environ.get("COLUMNS", "")).isdecimal() and int(given):
-        return int(given)
-    return (sys.stdout.isatty() and os.get_terminal_size(sys.stdout.fileno()).columns) or _PIPE_WIDTH
 
 
 def is_styled() -> bool:

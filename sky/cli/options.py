@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar, get_args
 import click
 
 from sky.cli.terminal import terminal
+from sky.model.errors import InvalidInputError
 from sky.model.resources import Autostop, IdleRule
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -97,7 +98,8 @@ output_option = click.option(
     "--output",
     type=click.Choice(["table", "json"], case_sensitive=False),
     default="table",
-    help="How to print the result.",
+    metavar="FORMAT",
+    help="Print the result as a table, or as json.",
 )
 autostop_options = combine(
     click.option(
@@ -110,7 +112,12 @@ autostop_options = combine(
         help="Stop the cluster after it has been idle for this long; -1 turns autostop off.",
     ),
     click.option("--down", is_flag=True, help="Terminate the idle cluster instead of stopping it."),
-    click.option("--wait-for", type=click.Choice(get_args(IdleRule)), help="What keeps the cluster from being idle."),
+    click.option(
+        "--wait-for",
+        type=click.Choice(get_args(IdleRule)),
+        metavar="RULE",
+        help="What keeps the cluster from being idle: jobs_and_ssh, jobs or none.",
+    ),
 )
 
 
@@ -124,3 +131,11 @@ def autostop_from(flags: dict[str, Any], default_minutes: int | None = None) -> 
             raise click.UsageError("--wait-for goes with -i or --down.")
         return None
     return Autostop(idle_minutes=minutes, down=down, wait_for=wait_for or "jobs_and_ssh")
+
+
+def amount_from(flag: str, text: str | None, parse: Callable[[str], float]) -> float | None:
+    """Parses a flag's value, if it was given. An error names the flag."""
+    try:
+        return None if text is None else parse(text)
+    except InvalidInputError as error:
+        raise InvalidInputError(f"{flag}: {error}") from None

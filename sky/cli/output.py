@@ -5,7 +5,7 @@ Rich is imported only where it draws, because it takes longer to load than most 
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import TYPE_CHECKING
 
 import click
@@ -21,6 +21,19 @@ STATUS_COLOURS = {
     **dict.fromkeys(["FAILED", "FAILED_SETUP", "TIMED_OUT", "UNKNOWN", "error"], "red"),
 }
 _WRAPPING_COLUMNS = {"COMMAND", "REASON", "DETAIL", "RESOURCES", "GPUS", "HOLDER", "HOLDS", "WAITING"}
+_LEAST_WRAP = 10  # Text that is wrapped to fewer columns than these cannot be read.
+_PIPE_WIDTH = 80
+
+
+class Lines(tuple[str, ...]):
+    """A cell of several lines, which are never wrapped. Only a terminal's table may have one."""
+
+
+def output_width() -> int:
+    """Returns $COLUMNS, or else the terminal's width, or else a fixed width for a pipe."""
+    if (given := os.environ.get("COLUMNS", "")).isdecimal() and int(given):
+        return int(given)
+    return (sys.stdout.isatty() and os.get_terminal_size(sys.stdout.fileno()).columns) or _PIPE_WIDTH
 
 
 def is_rich(stream: object) -> bool:
@@ -54,13 +67,23 @@ def dollars(amount: float | None) -> str:
 
 
 def as_cells(rows: Sequence[Sequence[object]]) -> list[list[str]]:
-    return [["-" if value is None else printable(str(value).replace("\n", " ")) for value in row] for row in rows]
+    return [list(map(_cell, row)) for row in rows]
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, Lines):
+        return "\n".join(map(_cell, value))
+    return "-" if value is None else printable(str(value).replace("\n", " "))
+
+
+def cell_width(value: object) -> int:
+    return max(map(len, _cell(value).split("\n")))
 
 
 def write_table(columns: Sequence[str], rows: Sequence[Sequence[object]], title: str | None = None) -> None:
     """Commands call `terminal.print_table` instead, which first stops the spinner."""
     cells = as_cells(rows)
-    widths = [max(map(len, column)) for column in zip(columns, *cells, strict=True)]
+    widths = [max(map(cell_width, column)) for column in zip(columns, *rows, strict=True)]
     if not is_rich(sys.stdout):
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in [columns, *cells]]
         click.echo("\n".join([title, *lines] if title is not None else lines))
@@ -70,17 +93,23 @@ def write_table(columns: Sequence[str], rows: Sequence[Sequence[object]], title:
     console = Console(highlight=False, markup=False, emoji=False)
     if title is not None:
         console.print(title, style="bold")
-    narrowest = [len(name) if name in _WRAPPING_COLUMNS else width for name, width in zip(columns, widths, strict=True)]
-    fits = sum(2 + width for width in narrowest) <= console.width
-    console.print(rich_table(columns, cells) if fits else _stacked_table(columns, cells))
+    has_lines = {name for row in rows for name, value in zip(columns, row, strict=True) if isinstance(value, Lines)}
+    wrapping = _WRAPPING_COLUMNS - has_lines
+    narrowest = [
+        min(width, _LEAST_WRAP) if name in wrapping else width for name, width in zip(columns, widths, strict=True)
+    ]
+    fits = sum(2 + width for width in narrowest) - 2 <= console.width
+    console.print(rich_table(columns, cells, wrapping) if fits else _stacked_table(columns, cells))
 
 
-def rich_table(columns: Sequence[str], cells: Sequence[Sequence[str]]) -> "Table":
+def rich_table(
+    columns: Sequence[str], cells: Sequence[Sequence[str]], wrapping: Set[str] = _WRAPPING_COLUMNS
+) -> "Table":
     from rich.table import Table
 
     table = Table(box=None, pad_edge=False, header_style="bold")
     for column in columns:
-        table.add_column(column, no_wrap=column not in _WRAPPING_COLUMNS, overflow="fold")
+        table.add_column(column, no_wrap=column not in wrapping, overflow="fold")
     for row in cells:
         table.add_row(*map(_styled_cell, columns, row))
     return table

@@ -16,7 +16,9 @@ if TYPE_CHECKING:
 
 _HOSTS_NAMED = 3
 _MOST_BARS = 8
-_BAR_WIDTH = 20
+_NARROWEST_BAR, _WIDEST_BAR = 8, 24
+_NUMBERS_WIDTH = len("999.9 MB of 999.9 MB, 59m 59s") + 5  # The spinner and the gaps take the rest.
+_SPEED_WIDTH = len("999.9 MB/s, ")
 _FIRST_PAUSE, _LONGEST_PAUSE = 10, 300
 _BRIEF_SECONDS = 0.25
 _TIMED_AFTER_SECONDS = 3
@@ -95,21 +97,26 @@ class ProgressBars:
         self._live.stop()
 
     def _row(self, meter: Meter, title_width: int) -> "Table":
-        """The title wraps on a narrow terminal, and the numbers stay whole."""
+        """A narrow terminal loses the speed, and then the bar. Nothing moves sideways as the numbers grow."""
         from rich.progress_bar import ProgressBar
         from rich.table import Table
         from rich.text import Text
 
         amount, seconds = _amount(meter), time.monotonic() - meter.began_at
         title = printable(f"{meter.title} ({meter.detail})" if meter.detail else meter.title)
+        spare = self._console.width - title_width - _NUMBERS_WIDTH
+        has_speed = bool(amount) and spare >= _WIDEST_BAR + _SPEED_WIDTH
         numbers = [amount] if amount else []
         if seconds >= _TIMED_AFTER_SECONDS:
-            numbers += [f"{size_in_words(round(meter.done / seconds))}/s"] * bool(amount) + [duration(seconds)]
-        bars = [ProgressBar(meter.size, meter.done, _BAR_WIDTH)] if amount and meter.size else []
+            numbers += [f"{size_in_words(round(meter.done / seconds))}/s"] * has_speed + [duration(seconds)]
+        has_bar = amount and meter.size and spare >= _NARROWEST_BAR
+        bars = [ProgressBar(meter.size, meter.done, min(spare, _WIDEST_BAR))] if has_bar else []
         row = Table.grid(padding=(0, 1))
         row.add_column(no_wrap=True)
         row.add_column(overflow="fold")
         for _ in range(len(bars) + 1):
             row.add_column(no_wrap=True)
-        row.add_row(self._spinner, Text(title.ljust(title_width)), *bars, Text(", ".join(numbers), "dim"))
+        row.add_row(
+            self._spinner, Text(title.ljust(title_width * bool(bars))), *bars, Text(" " + ", ".join(numbers), "dim")
+        )
         return row

@@ -6,14 +6,13 @@ import shlex
 import stat
 import sys
 import termios
-from collections.abc import Callable
 from typing import Any
 
 import click
 
-from sky.cli.options import combine, config_option
+from sky.cli.command import Command
+from sky.cli.options import amount_from, combine, config_option
 from sky.cli.terminal import terminal
-from sky.model.errors import InvalidInputError
 from sky.model.task import Task
 from sky.model.units import parse_gib, parse_seconds
 from sky.state.cache import Notices
@@ -24,28 +23,30 @@ from sky.task.options import Queueing, parse_hosts, parse_job_ids, parse_sweep
 _AFTER_DASHES = "sky.after_dashes"
 
 task_options = combine(
-    click.option("-n", "--name", help="A name for the job."),
-    click.option("--workdir", help="A folder to send; the job runs in a copy of it."),
+    click.option("-n", "--name", metavar="NAME", help="A name for the job."),
+    click.option("--workdir", metavar="FOLDER", help="A folder to send; the job runs in a copy of it."),
     click.option("--git-url", metavar="URL", help="A repository to send in place of a folder."),
     click.option("--git-ref", metavar="REF", help="Its branch, tag or commit."),
-    click.option("--infra", help="Where to run, such as local, ssh/POOL or CLOUD/REGION."),
+    click.option("--infra", metavar="PLACE", help="Where to run: local, ssh/POOL, slurm, k8s or CLOUD/REGION."),
     click.option("--cloud", hidden=True),
     click.option("--region", hidden=True),
     click.option("--zone", hidden=True),
     click.option("--num-nodes", metavar="N", help="How many nodes the job runs on."),
-    click.option("--framework", help="What to start on those nodes: ray, torch, spark or ps-lite."),
-    click.option("--gpus", help="GPUs on each node: 1080:1, A100:0.5, or 2 for any two of one type."),
-    click.option("--cpus", help="CPUs on each node: 8 or 8+."),
-    click.option("--memory", help="Memory on each node: 16, 16+ or 16GB."),
-    click.option("-t", "--instance-type", help="A cloud's machine type."),
+    click.option("--framework", metavar="NAME", help="What to start on the nodes: ray, torch, spark or ps-lite."),
+    click.option(
+        "--gpus", metavar="[TYPE:]N", help="GPUs on each node: 1080:1, A100:0.5, or 2 for any two of one type."
+    ),
+    click.option("--cpus", metavar="N", help="CPUs on each node: 8 or 8+."),
+    click.option("--memory", metavar="SIZE", help="Memory on each node: 16, 16+ or 16GB."),
+    click.option("-t", "--instance-type", metavar="TYPE", help="A cloud's machine type."),
     click.option("--use-spot/--no-use-spot", default=None, help="Rent spot machines, which may be preempted."),
-    click.option("--image-id", help="A cloud's disk image."),
-    click.option("--disk-size", help="Each rented node's disk: 256 or 256GB."),
-    click.option("--disk-tier", help="low, medium, high, ultra or best."),
+    click.option("--image-id", metavar="IMAGE", help="A container, as docker:IMAGE, or a cloud's disk image."),
+    click.option("--disk-size", metavar="SIZE", help="Each rented node's disk: 256 or 256GB."),
+    click.option("--disk-tier", metavar="TIER", help="The disk's speed: low, medium, high, ultra or best."),
     click.option("--disk-iops", metavar="N", help="The disk's I/O operations per second."),
     click.option("--disk-throughput", metavar="MB/S", help="The disk's throughput."),
-    click.option("--ports", multiple=True, help="Ports to open on rented nodes: 8080 or 9000-9010."),
-    click.option("--max-hourly-cost", metavar="DOLLARS", help="The most to pay for one node."),
+    click.option("--ports", multiple=True, metavar="PORTS", help="Ports to open on rented nodes: 8080 or 9000-9010."),
+    click.option("--max-hourly-cost", metavar="DOLLARS", help="The most to pay for one node, by the hour."),
     click.option("--walltime", metavar="DURATION", help="How long an HPC allocation lasts: 15h, 90m or 1-00:00:00."),
     click.option("--env", "envs", multiple=True, metavar="NAME[=VALUE]", help="A variable for the job."),
     click.option("--env-file", metavar="FILE", help="A file of variables."),
@@ -54,10 +55,16 @@ task_options = combine(
     config_option(for_task=True),
 )
 queue_options = combine(
-    click.option("--priority", type=int, metavar="N", help="Higher goes first; the default is 0."),
+    click.option("--priority", type=int, metavar="N", help="Jobs with a higher one go first; the default is 0."),
     click.option("--time-limit", metavar="DURATION", help="End the job after this long: 90s, 10m or 2h."),
     click.option("--grace-period", metavar="DURATION", help="Time from TERM to KILL when the job is stopped: 90s."),
-    click.option("--retries", type=click.IntRange(0), default=0, metavar="N", help="Run it again if it fails."),
+    click.option(
+        "--retries",
+        type=click.IntRange(0),
+        default=0,
+        metavar="N",
+        help="Run the job again if it fails, up to N times.",
+    ),
     click.option(
         "--after", multiple=True, metavar="IDS", help="Start only once these jobs have succeeded: 3,4 or 7-12."
     ),
@@ -65,15 +72,17 @@ queue_options = combine(
     click.option("--host", "hosts", multiple=True, metavar="NAME", help="Run only on these hosts: gpu1 or gpu1,gpu2."),
     click.option("--exclude-host", "exclude_hosts", multiple=True, metavar="NAME", help="Never run on these hosts."),
     click.option("--preemptible", is_flag=True, help="Use idle GPUs, and go back to the queue when others need them."),
-    click.option("--sweep", multiple=True, metavar="NAME=VALUES", help="One job for each: lr=0.1,0.01 or seed=1..5."),
-    click.option("--max-parallel", type=click.IntRange(1), metavar="N", help="How many of a sweep run at once."),
+    click.option(
+        "--sweep", multiple=True, metavar="NAME=VALUES", help="Run one job for each value: lr=0.1,0.01 or seed=1..5."
+    ),
+    click.option("--max-parallel", type=click.IntRange(1), metavar="N", help="How many jobs of a sweep run at once."),
     click.option("--gpu-memory", metavar="SIZE", help="Reserve this much of each GPU, and share it: 8GB."),
     click.option("--on-end", metavar="COMMAND", help="Run this on the head when the job or sweep has ended."),
     click.option("--enforce-limits/--no-enforce-limits", default=None, help="Hold the job to its CPUs and memory."),
 )
 
 
-class TakesCommand(click.Command):
+class TakesCommand(Command):
     """Keeps what follows `--` apart from the other arguments, which click would not."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -141,13 +150,6 @@ def queueing_from(flags: dict[str, Any]) -> Queueing:
         on_end=flags.pop("on_end"),
         enforce_limits=flags.pop("enforce_limits"),
     )
-
-
-def amount_from(flag: str, text: str | None, parse: Callable[[str], float]) -> float | None:
-    try:
-        return None if text is None else parse(text)
-    except InvalidInputError as error:
-        raise InvalidInputError(f"{flag}: {error}") from None
 
 
 def warn_of_unread_input(cluster_id: str | None) -> None:

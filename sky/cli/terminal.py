@@ -84,7 +84,8 @@ class Terminal(Reporter):
         self.pause()
         sys.stdout.buffer.write(json.format(json.encode(value)) + b"\n")
 
-    def confirm(self, question: str) -> bool:
+    def confirm(self, question: str, *, default: bool = True) -> bool:
+        """`default` is what Enter alone answers. It should be False if a yes deletes the user's files."""
         if self.assume_yes:
             return True
         self.pause()
@@ -92,7 +93,7 @@ class Terminal(Reporter):
             self._print_message(f"{question} No: there is no terminal to ask. Pass -y to say yes.")
             return False
         with self._lock:  # Threads that work on different clusters must ask one at a time.
-            return click.confirm(printable(question), default=True, err=True)
+            return click.confirm(printable(question), default=default, err=True)
 
     def pause(self) -> None:
         with self._lock:

@@ -20,3 +20,9 @@ def user_name() -> str:
     """Returns the name under which jobs and cloud tags record this client's user."""
     name = os.environ.get("USER") or os.environ.get("LOGNAME") or f"user-{os.getuid()}"
     return name.encode(errors="backslashreplace").decode()
+
+
+def short_path(path: str | bytes) -> str:
+    """Spells a local path for a message, with ~ for the user's home."""
+    text, home = os.fsdecode(path), os.path.expanduser("~")
+    return "~" + text.removeprefix(home) if text.startswith(f"{home}/") else text

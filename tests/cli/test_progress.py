@@ -71,12 +71,13 @@ def test_a_pipe_gets_nothing_of_a_brief_step_and_one_line_of_a_long_wait(clock, 
 
 @pytest.mark.parametrize("columns", [80, 120])
 def test_a_terminal_gets_a_bar_for_each_host(clock, monkeypatch, columns):
-    meters = [Meter("Installing Ray on", host, 200 * MB) for host in ("gpu2", "gpu1")]
+    meters = [Meter("Installing Ray on", f"ubuntu@{host}", 200 * MB) for host in ("gpu2", "gpu1")]
     meters[0].advance(50 * MB)
     clock[0] += 10
     first, second = drawn(monkeypatch, meters, columns)
-    assert re.search(r"Installing Ray on gpu1 .*━.* 0 B of 200.0 MB", first)
-    assert re.search(r"Installing Ray on gpu2 .*━.* 50.0 MB of 200.0 MB, 5.0 MB/s, 10s", second)
+    assert re.search(r"Installing Ray on ubuntu@gpu1 .*━.* 0 B of 200.0 MB", first)
+    assert re.search(r"Installing Ray on ubuntu@gpu2 .*━.* 50.0 MB of 200.0 MB, (5.0 MB/s, )?10s", second)
+    assert ("5.0 MB/s" in second) == (columns == 120)
     assert max(len(first), len(second)) <= columns
 
 

@@ -53,3 +53,16 @@ def test_a_cluster_on_a_pool_belongs_to_the_account_there_and_not_to_whoever_ask
 def test_recover_says_how_a_pool_is_named(sky, user):  # noqa: F811
     user.configure(ssh={"lab": {"hosts": ["gpu1"]}})
     assert "--infra ssh/lab" in sky("recover", "--infra", "lab").err
+
+
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        ("jobs launch -c lab -- true", "`sky launch -c lab` runs an ordinary job"),
+        ("wait lab --timeout soon", "--timeout: expected a duration"),
+        ("start --all --down", "as soon as it is idle"),
+        ("autostop --all --cancel -i 5", "without effect"),
+    ],
+)
+def test_a_flag_that_cannot_do_what_it_seems_to_is_explained(sky, line, said):  # noqa: F811
+    assert said in sky(*line.split()).err

@@ -26,7 +26,10 @@ def ray_schema():
 @pytest.mark.empty_hosts
 def test_launch_exec_and_status(bed, laptop, thomas):
     with bed.add_host("shelby", gpus=[V100]) as shelby:
-        assert "V100:1" in laptop.sky("hosts", "add", "shelby").stdout
+        added = laptop.sky("hosts", "add", "shelby")
+        assert "V100:1" in added.stdout
+        assert "Added to the new pool shelby" in added.stderr
+        assert "instead:  sky hosts remove shelby && sky hosts add " in added.stderr
         assert laptop.sky("launch", "-c", "thomas", "--gpus", "1080:1", "--", "echo hi").stdout == "hi\n"
         assert laptop.sky("launch", "-c", "shelby", "--gpus", "V100:1", "--", "echo hi").stdout == "hi\n"
         assert thomas.exec("--gpus", "2080:1", "--", "echo $CUDA_VISIBLE_DEVICES $SKY_NUM_GPUS").stdout == "1 1\n"
@@ -38,6 +41,7 @@ def test_launch_exec_and_status(bed, laptop, thomas):
             ["shelby", "ubuntu", shelby.ip, "[{'V100': 1}]", "UP", "sky launch -c shelby --gpus..."],
             ["thomas", "ubuntu", thomas.head.ip, "[{'1080': 1, '2080': 1}]", "UP", "sky exec thomas --gpus 2080..."],
         ]
+        assert laptop.sky_json("status", "shelby")[0]["hosts"] == ["shelby"]
         assert "in use" in laptop.sky("hosts", "remove", "shelby", check=False).stderr
         laptop.sky("down", "-y", "shel*")
         laptop.sky("hosts", "remove", "shelby")

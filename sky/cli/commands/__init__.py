@@ -6,6 +6,7 @@ from loading SQLAlchemy and the providers, and keeps each quick command from loa
 
 import signal
 import sys
+from collections.abc import Iterable
 from importlib import import_module
 
 import click
@@ -13,43 +14,54 @@ import click
 from sky.cli.terminal import terminal
 from sky.model.errors import SkyError
 
-# This maps each command to its file in this package, in the order in which --help lists them.
-_COMMANDS = {
-    "launch": "launch",
-    "exec": "exec",
-    "status": "status",
-    "queue": "queue",
-    "logs": "jobs",
-    "show": "records",
-    "history": "records",
-    "cancel": "jobs",
-    "wait": "jobs",
-    "rerun": "records",
-    "top": "top",
-    "dashboard": "dashboard",
-    "scale": "scale",
-    "jobs": "managed",
-    "stop": "clusters",
-    "start": "clusters",
-    "down": "clusters",
-    "autostop": "clusters",
-    "clean": "clean",
-    "recover": "clusters",
-    "ssh": "shells",
-    "attach": "shells",
-    "port-forward": "access",
-    "cp": "access",
-    "storage": "storage",
-    "validate": "launch",
-    "check": "infra",
-    "gpus": "infra",
-    "show-gpus": "infra",
-    "hosts": "hosts",
-    "catalog": "infra",
-    "cost-report": "clusters",
-    "ssh-config": "access",
-    "completion": "completion",
+# --help lists the commands under these titles, in this order. Each command maps to its file in this package.
+_SECTIONS = {
+    "Run jobs": {
+        "launch": "launch",
+        "exec": "exec",
+        "jobs": "managed",
+        "scale": "scale",
+        "rerun": "records",
+    },
+    "Follow jobs": {
+        "queue": "queue",
+        "logs": "jobs",
+        "show": "records",
+        "top": "top",
+        "dashboard": "dashboard",
+        "wait": "jobs",
+        "cancel": "jobs",
+    },
+    "Reach a cluster": {
+        "ssh": "shells",
+        "attach": "shells",
+        "cp": "access",
+        "port-forward": "access",
+        "ssh-config": "access",
+    },
+    "Manage clusters": {
+        "status": "status",
+        "stop": "clusters",
+        "start": "clusters",
+        "down": "clusters",
+        "autostop": "clusters",
+        "clean": "clean",
+        "recover": "clusters",
+        "history": "records",
+        "cost-report": "clusters",
+        "storage": "storage",
+    },
+    "Set up": {
+        "hosts": "hosts",
+        "check": "infra",
+        "gpus": "infra",
+        "show-gpus": "infra",
+        "catalog": "infra",
+        "validate": "launch",
+        "completion": "completion",
+    },
 }
+_COMMANDS = {name: file for section in _SECTIONS.values() for name, file in section.items()}
 
 
 class _LazyGroup(click.Group):
@@ -69,6 +81,15 @@ class _LazyGroup(click.Group):
             add_completion(command)
         return command
 
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        from sky.cli.flag_help import write_sections
+
+        def rows(names: Iterable[str]) -> list[tuple[str, str]]:
+            commands = filter(None, (self.get_command(ctx, name) for name in names))
+            return [(str(command.name), command.short_help or "") for command in commands if not command.hidden]
+
+        write_sections({title: rows(names) for title, names in _SECTIONS.items()}, formatter)
+
     def resolve_command(
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
@@ -86,14 +107,19 @@ class _LazyGroup(click.Group):
         return super().resolve_command(ctx, args)
 
 
-@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.group(
+    cls=_LazyGroup,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    epilog="`sky COMMAND --help` gives a command's flags and examples.",
+)
 @click.version_option(package_name="sky-orchestrator", prog_name="sky")
 def sky() -> None:
     """Run a command on the right GPUs, wherever they are.
 
     \b
-    Example:
-      sky launch -c mine --gpus 1080:1 -- python train.py
+    Examples:
+      sky hosts add thomas ubuntu@gpu1
+      sky launch -c thomas --workdir . --gpus 1 -- python train.py
     """
 
 

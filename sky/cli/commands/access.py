@@ -6,16 +6,17 @@ from contextlib import ExitStack, closing, suppress
 
 import click
 
+from sky.cli.command import Command
 from sky.cli.options import PortPair, parse_ports
 from sky.cli.terminal import terminal
 from sky.state.lookup import get_cluster
 
 
-@click.command("port-forward", short_help="Reach a cluster's port from this machine.")
+@click.command("port-forward", cls=Command, short_help="Reach a cluster's port from this machine.")
 @click.argument("cluster")
 @click.argument("ports", nargs=-1, required=True, callback=parse_ports, metavar="[LOCAL:]PORT...")
 @click.option("--node", type=click.IntRange(0), metavar="N", help="Which node; by default, the one that listens.")
-@click.option("--job", "job_id", type=click.IntRange(1), metavar="ID", help="Look only on this job's nodes.")
+@click.option("--job", "job_id", type=click.IntRange(1), metavar="ID", help="Only this job's nodes.")
 def port_forward(cluster: str, ports: tuple[PortPair, ...], node: int | None, job_id: int | None) -> None:
     """Reach a notebook or dashboard on any node from this machine's loopback, until Ctrl-C.
 
@@ -49,7 +50,7 @@ def _split_remote(text: str) -> tuple[str, str] | None:
     return (cluster, path or ".") if colon and cluster and "/" not in cluster else None
 
 
-@click.command(short_help="Copy files from or to a cluster.")
+@click.command(cls=Command, short_help="Copy files from or to a cluster.")
 @click.argument("source")
 @click.argument("target", default=".")
 @click.option("--node", type=click.IntRange(0), metavar="N", help="Only this node; 0 is the head.")
@@ -84,7 +85,7 @@ def cp(source: str, target: str, node: int | None, job_id: int | None, code: boo
         upload(source, cluster, path, node, terminal, job_id=job_id)
 
 
-@click.command("ssh-config", short_help="Make `ssh CLUSTER` work, for VS Code and the like.")
+@click.command("ssh-config", cls=Command, short_help="Make `ssh CLUSTER` work, for VS Code and the like.")
 @click.option("--install", is_flag=True, help="Have ~/.ssh/config include the entries, and keep them current.")
 def ssh_config(install: bool) -> None:
     """Print an SSH entry for each node: CLUSTER, CLUSTER-worker1 and so on. Allocations have none.

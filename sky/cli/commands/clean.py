@@ -1,13 +1,14 @@
 """The command that shows and frees disk space on a cluster's hosts."""
 
 import sys
+from functools import partial
 from typing import TYPE_CHECKING
 
 import click
 
-from sky.cli.options import output_option, yes_option
+from sky.cli.command import Command
+from sky.cli.options import amount_from, output_option, yes_option
 from sky.cli.terminal import terminal
-from sky.model.errors import InvalidInputError
 from sky.model.units import parse_seconds
 from sky.state.lookup import get_cluster
 
@@ -22,7 +23,7 @@ _LOSSES = {
 }
 
 
-@click.command(short_help="Show and free disk space on a cluster's hosts.")
+@click.command(cls=Command, short_help="Show and free disk space on a cluster's hosts.")
 @click.argument("cluster")
 @click.option("--dryrun", is_flag=True, help="Only show what would be freed.")
 @click.option("--only", multiple=True, metavar="KINDS", help="Free only these: runtimes, snapshots, images or logs.")
@@ -51,7 +52,8 @@ def clean(
     from sky.operations.clusters.clean import Cleaning, CleanOptions
 
     terminal.assume_yes = yes
-    options = CleanOptions(only=only, results=results, older_than=_seconds(older_than))
+    seconds = amount_from("--older-than", older_than, partial(parse_seconds, bare_unit="d"))
+    options = CleanOptions(only=only, results=results, older_than=seconds or 0)
     cleaning = Cleaning(get_cluster(cluster, or_ended=True), options, terminal)
     ended_clusters, frees = cleaning.ended_clusters, not dryrun and _total(cleaning) > 0
     # A script may free what can be sent again or is only a log, but results always need a yes.
@@ -59,7 +61,7 @@ def clean(
     if asks:
         if output != "json":
             _print_table(cleaning, "TO FREE")
-        if not terminal.confirm(_question(cleaning)):
+        if not terminal.confirm(_question(cleaning), default=not results):
             return 1
     if frees:
         cleaning.free()
@@ -72,13 +74,6 @@ def clean(
         terminal.warn("No result matches --results. Code, mounts and Python environments are never deleted.")
     cleaning.raise_problems()
     return 0
-
-
-def _seconds(text: str | None) -> float:
-    try:
-        return 0 if text is None else parse_seconds(text, bare_unit="d")
-    except InvalidInputError as error:
-        raise InvalidInputError(f"--older-than: {error}") from None
 
 
 def _total(cleaning: "Cleaning") -> int:

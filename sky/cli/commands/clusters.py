@@ -1,11 +1,13 @@
 """The commands that manage existing clusters: stop, start, down, autostop, recover and cost-report."""
 
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
 
 import click
 
+from sky.cli.command import Command
 from sky.cli.options import (
     async_option,
     autostop_from,
@@ -37,7 +39,7 @@ _cluster_arguments = combine(
 )
 
 
-@click.command(short_help="Stop clusters, keeping their files and queues.")
+@click.command(cls=Command, short_help="Stop clusters, keeping their files and queues.")
 @_cluster_arguments
 def stop(clusters: tuple[str, ...], everything: bool, yes: bool) -> int:
     """Stop clusters. Running jobs are cancelled; files, history and waiting jobs stay for `sky start`.
@@ -55,7 +57,7 @@ def stop(clusters: tuple[str, ...], everything: bool, yes: bool) -> int:
     return _for_each_cluster(clusters, everything, yes, "Stop {}, and cancel what runs there?", stop_one)
 
 
-@click.command(short_help="Start stopped clusters again.")
+@click.command(cls=Command, short_help="Start stopped clusters again.")
 @_cluster_arguments
 @autostop_options
 def start(clusters: tuple[str, ...], everything: bool, yes: bool, **flags: Any) -> int:
@@ -67,11 +69,15 @@ def start(clusters: tuple[str, ...], everything: bool, yes: bool, **flags: Any) 
     """
     from sky.operations.clusters.launch import start
 
+    ends_at_once, question = flags["down"] and flags["idle_minutes"] is None, None
+    if ends_at_once:
+        terminal.warn("Without -i MINUTES, --down terminates a cluster as soon as it is idle, which may be at once.")
+        question = "Start {} all the same?" if sys.stdin and sys.stdin.isatty() else None
     autostop = autostop_from(flags)
-    return _for_each_cluster(clusters, everything, yes, None, lambda name: start(name, autostop, terminal))
+    return _for_each_cluster(clusters, everything, yes, question, lambda name: start(name, autostop, terminal))
 
 
-@click.command(short_help="Terminate clusters.")
+@click.command(cls=Command, short_help="Terminate clusters.")
 @_cluster_arguments
 @click.option(
     "-p", "--purge", is_flag=True, help="Go on even if a host cannot be reached, or bucket writes would be lost."
@@ -91,13 +97,13 @@ def down(clusters: tuple[str, ...], everything: bool, yes: bool, purge: bool, de
         terminal.note(f"Cluster {name} is down.")
 
     question = "End {}, and delete all results there?" if delete_files else "End {}, and cancel all jobs there?"
-    return _for_each_cluster(clusters, everything, yes, question, down_one, or_ended=delete_files)
+    return _for_each_cluster(clusters, everything, yes, question, down_one, deletes_files=delete_files)
 
 
-@click.command(short_help="Stop or terminate clusters when they are idle.")
-@_cluster_arguments
+@click.command(cls=Command, short_help="Stop or terminate clusters when they are idle.")
 @autostop_options
 @click.option("--cancel", is_flag=True, help="Turn autostop off.")
+@_cluster_arguments
 def autostop(clusters: tuple[str, ...], everything: bool, yes: bool, cancel: bool, **flags: Any) -> int:
     """Stop or terminate clusters after 5 idle minutes, or as many as -i says. This machine need not be on.
 
@@ -107,6 +113,8 @@ def autostop(clusters: tuple[str, ...], everything: bool, yes: bool, cancel: boo
     """
     from sky.operations.clusters.autostop import set_autostop
 
+    if cancel and (flags["down"] or flags["wait_for"] or flags["idle_minutes"] not in (None, -1)):
+        terminal.warn("--cancel turns autostop off, and leaves -i, --down and --wait-for without effect.")
     wanted = autostop_from(flags, _DEFAULT_IDLE_MINUTES)
     setting = Autostop(idle_minutes=None) if cancel or wanted is None else wanted
 
@@ -128,16 +136,16 @@ def _for_each_cluster(
     question: str | None,
     act: Callable[[str], object],
     *,
-    or_ended: bool = False,
+    deletes_files: bool = False,
 ) -> int:
     """Asks `question`, if there is one, and acts on all the clusters at once. Returns the exit code."""
     if bool(patterns) == everything:
         raise click.UsageError("Name the clusters, or pass --all.")
     terminal.assume_yes = yes
-    names = [reference(found) for found in matching_clusters(list(patterns), or_ended=or_ended, or_earlier=or_ended)]
+    names = list(map(reference, matching_clusters(list(patterns), or_ended=deletes_files, or_earlier=deletes_files)))
     if not names:
         terminal.note("There are no clusters.")
-    elif question and not terminal.confirm(question.format(", ".join(names))):
+    elif question and not terminal.confirm(question.format(", ".join(names)), default=not deletes_files):
         return 1
     failures = [result for result in try_each(act, names) if isinstance(result, SkyError)]
     update_entries()
@@ -146,9 +154,9 @@ def _for_each_cluster(
     return 1 if failures else 0
 
 
-@click.command(short_help="Attach to clusters that this client does not know.")
+@click.command(cls=Command, short_help="Attach to clusters that this client does not know.")
 @click.argument("clusters", nargs=-1)
-@click.option("--infra", help="Search only this pool, site or cloud, such as ssh/POOL.")
+@click.option("--infra", metavar="PLACE", help="Search only this pool, site or cloud, such as ssh/POOL.")
 @click.option("-y", "--yes", is_flag=True, help="Recover your own and any named clusters without asking.")
 @output_option
 def recover(clusters: tuple[str, ...], infra: str | None, yes: bool, output: str) -> int:
@@ -186,7 +194,7 @@ def recover(clusters: tuple[str, ...], infra: str | None, yes: bool, output: str
     return 0 if recovered or yes else 1
 
 
-@click.command("cost-report", short_help="Estimate what cloud clusters have cost.")
+@click.command("cost-report", cls=Command, short_help="Estimate what cloud clusters have cost.")
 @click.option("-a", "--all", "all_", is_flag=True, help=f"Also those that ended over {_RECENT_DAYS} days ago.")
 @output_option
 def cost_report(all_: bool, output: str) -> None:

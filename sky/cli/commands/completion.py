@@ -3,11 +3,12 @@
 import click
 from click.shell_completion import CompletionItem, shell_complete
 
+from sky.cli.command import Command
 from sky.model.errors import SkyError
 from sky.state.lookup import live_clusters
 
 
-@click.command(short_help="Print a shell's completion script.")
+@click.command(cls=Command, short_help="Print a shell's completion script.")
 @click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
 def completion(shell: str) -> None:
     """Print the script that completes commands, flags and cluster names. Add the example to your ~/.bashrc.

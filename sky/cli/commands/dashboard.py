@@ -4,10 +4,11 @@ import gc
 
 import click
 
+from sky.cli.command import Command
 from sky.cli.terminal import terminal
 
 
-@click.command(short_help="Watch clusters, jobs and sweeps in a browser.")
+@click.command(cls=Command, short_help="Watch clusters, jobs and sweeps in a browser.")
 @click.option(
     "--port", type=click.IntRange(0, 65535), metavar="N", help="Listen on this port. [default: 7590, or any free one]"
 )

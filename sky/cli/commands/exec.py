@@ -31,7 +31,12 @@ class _Exec(TakesCommand):
         return super().parse_args(ctx, args)
 
 
-@click.command("exec", cls=_Exec, short_help="Run a task on a cluster that is up.")
+@click.command(
+    "exec",
+    cls=_Exec,
+    common="--gpus --workdir --num-nodes --env --name --sweep --detach-run --tty",
+    short_help="Run a task on a cluster that is up.",
+)
 @click.argument("entrypoint", nargs=-1, metavar="CLUSTER [TASK.yaml] [-- COMMAND]")
 @click.option("-c", "--cluster", hidden=True)
 @task_options
@@ -52,11 +57,12 @@ def exec_(
 ) -> int:
     """Queue a task on a cluster that is up, and follow its output. Setup and mounts are left out.
 
-    One argument after `--` is shell text; several are an exact argv. Piped input goes to the job.
+    After `--`, one argument is run by a shell, and several are run as they are. Piped input goes to the job.
 
     \b
     Examples:
       sky exec thomas --gpus 2080:1 -- python eval.py
+      sky exec thomas --workdir . --gpus 1 --sweep lr=0.1,0.01 -- './fit $lr'
       sky exec -it thomas --gpus 1 -- python -m pdb train.py
     """
     if cluster is None:

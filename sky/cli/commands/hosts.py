@@ -1,17 +1,20 @@
 """`sky hosts`: the pools of SSH hosts, and which of their hosts take jobs."""
 
+import shlex
 import sys
 from typing import Any
 
 import click
 
+from sky.cli.command import Group
 from sky.cli.options import output_option
 from sky.cli.terminal import terminal
 from sky.operations import inventory
 from sky.state.config import config_path
+from sky.state.home import short_path
 
 
-@click.group(short_help="Manage your own SSH hosts.")
+@click.group(cls=Group, short_help="Manage your own SSH hosts.")
 def hosts() -> None:
     """Manage the pools of SSH hosts in config.yaml.
 
@@ -21,11 +24,13 @@ def hosts() -> None:
     """
 
 
-@hosts.command()
+@hosts.command(
+    common="--user --port --identity-file --proxy-jump", short_help="Add hosts to a pool, or start a new pool."
+)
 @click.argument("pool")
 @click.argument("destinations", nargs=-1, metavar="[[USER@]HOST[:PORT]]...")
-@click.option("-u", "--user", help="The user to log in as.")
-@click.option("-p", "--port", type=click.IntRange(1, 65535), help="The SSH port.")
+@click.option("-u", "--user", metavar="NAME", help="The user to log in as.")
+@click.option("-p", "--port", type=click.IntRange(1, 65535), metavar="PORT", help="The SSH port.")
 @click.option("-i", "--identity-file", metavar="FILE", help="A private key.")
 @click.option("-J", "--proxy-jump", metavar="HOST", help="A host to jump through.")
 @click.option("--password", is_flag=True, help="Ask for a password, or read it from stdin. It is kept in config.yaml.")
@@ -36,9 +41,10 @@ def hosts() -> None:
 def add(
     pool: str, destinations: tuple[str, ...], password: bool, gpus: str | None, output: str, **settings: Any
 ) -> None:
-    """Probe hosts, show their GPUs, and add them to a pool. With no host, POOL is the host too.
+    """Probe hosts, show their GPUs, and add them to a pool. A pool that does not exist is made.
 
-    They join the pool's running clusters, run their setup, and take jobs.
+    With only a host's name, the host gets a pool of its own, which has that name. Hosts join their pool's running
+    clusters, run their setup, and take jobs.
 
     \b
     Examples:
@@ -53,16 +59,25 @@ def add(
         settings["password"] = click.prompt("Password", hide_input=True, err=True)
     elif password:
         settings["password"] = sys.stdin.readline().rstrip("\r\n")
+    pools = list(dict.fromkeys(host.pool for host in inventory.list_hosts()))
     added = inventory.add_hosts(pool, destinations, settings | {"accelerators": _parse_declared_gpus(gpus)}, terminal)
     _print_hosts(added, output)
     for host in added:
         for problem in host.problems:
             terminal.warn(f"{host.host}: {problem}")
-    pool = added[0].pool
-    if join_clusters(pool, [host.host for host in added], secrets, terminal):
-        terminal.note(f"Added to {config_path()}.")
-    else:
-        terminal.note(f"Added to {config_path()}. Try: sky launch -c {pool} -- echo hi")
+    pool, names = added[0].pool, [host.host for host in added]
+    clusters = join_clusters(pool, names, secrets, terminal)
+    terminal.note(f"Added to {'' if pool in pools else 'the new '}pool {pool}, in {short_path(config_path())}.")
+    if pool not in pools and pools and not destinations:
+        terminal.note(_how_to_move(pool, names[0], pools))
+    if not clusters:
+        terminal.note(f"  Try it:  sky launch -c {pool} -- echo hi")
+
+
+def _how_to_move(pool: str, host: str, others: list[str]) -> str:
+    """Someone who names only a host may have meant it for the pool that they have."""
+    other = others[0] if len(others) == 1 else "POOL"
+    return f"  To have it in {other} instead:  sky hosts remove {pool} && sky hosts add {other} {shlex.quote(host)}"
 
 
 @hosts.command("list")
@@ -81,7 +96,7 @@ def list_hosts(output: str) -> None:
         terminal.note("No hosts. `sky hosts add NAME USER@HOST` adds one.")
 
 
-@hosts.command()
+@hosts.command(short_help="Remove hosts from a pool, or the whole pool.")
 @click.argument("pool")
 @click.argument("destinations", nargs=-1, metavar="[HOST]...")
 @click.option("-y", "--yes", is_flag=True, hidden=True, expose_value=False)
@@ -97,7 +112,7 @@ def remove(pool: str, destinations: tuple[str, ...]) -> None:
     from sky.operations.clusters.hosts import remove_hosts
 
     remove_hosts(pool, destinations, terminal)
-    terminal.note(f"Removed {', '.join(destinations) or f'pool {pool}'} from {config_path()}.")
+    terminal.note(f"Removed {', '.join(destinations) or f'pool {pool}'} from {short_path(config_path())}.")
 
 
 @hosts.command()

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import click
 
+from sky.cli.command import Command, Group
 from sky.cli.options import config_option, output_option
 from sky.cli.output import dollars, duration
 from sky.cli.plans import describe_catalogs
@@ -15,10 +16,12 @@ from sky.planning.machine_fit import RentedGpus
 from sky.providers.base import Diagnosis, GpuListing
 from sky.remote.parallel import do_each
 
-_infra_option = click.option("--infra", help="Only this provider or place, such as ssh/POOL or aws/us-east-1.")
+_infra_option = click.option(
+    "--infra", metavar="PLACE", help="Only this provider or place, such as ssh/POOL or aws/us-east-1."
+)
 
 
-@click.command(short_help="Check that hosts and providers work.")
+@click.command(cls=Command, short_help="Check that hosts and providers work.")
 @click.argument("places", nargs=-1, metavar="[INFRA]...")
 @_infra_option
 @click.option("-v", "--verbose", is_flag=True, hidden=True, expose_value=False)  # Every finding is shown.
@@ -59,7 +62,7 @@ def _check_among_others(place: str) -> list[Diagnosis]:
         return [Diagnosis(place, "settings", "error", str(error))]
 
 
-@click.group(short_help="See which GPUs there are.")
+@click.group(cls=Group, short_help="See which GPUs there are.")
 def gpus() -> None:
     """See which GPUs there are.
 
@@ -69,7 +72,7 @@ def gpus() -> None:
     """
 
 
-@gpus.command("list")
+@gpus.command("list", short_help="List the GPUs that can be reached, with their prices.")
 @click.argument("gpu", required=False, metavar="[GPU[:COUNT]]")
 @_infra_option
 @click.option("--cloud", hidden=True)
@@ -104,9 +107,7 @@ def list_gpus(
         _print_gpus(found, verbose=verbose)
 
 
-show_gpus = click.Command(
-    "show-gpus", callback=list_gpus.callback, params=list_gpus.params, help=list_gpus.help, hidden=True
-)
+show_gpus = Command("show-gpus", callback=list_gpus.callback, params=list_gpus.params, help=list_gpus.help, hidden=True)
 
 
 def _print_gpus(listings: Sequence[GpuListing], *, verbose: bool) -> None:
@@ -130,7 +131,7 @@ def _print_gpus(listings: Sequence[GpuListing], *, verbose: bool) -> None:
         terminal.note(describe_catalogs(clouds))
 
 
-@click.group(short_help="Refresh or import the clouds' prices.")
+@click.group(cls=Group, short_help="Refresh or import the clouds' prices.")
 def catalog() -> None:
     """Manage the cached lists of the clouds' machines and prices.
 
@@ -140,7 +141,7 @@ def catalog() -> None:
     """
 
 
-@catalog.command()
+@catalog.command(short_help="Fetch the clouds' prices, or import them from a file.")
 @click.argument("arguments", nargs=-1, metavar="[CLOUD] [FILE.csv]")
 @click.option("--from", "file", metavar="FILE.csv", help="Import this file instead of asking the cloud.")
 @click.option("--infra", "--cloud", "cloud", hidden=True)

@@ -3,7 +3,8 @@
 import click
 
 from sky.cli.attach import MOST_JOBS_NAMED, outcome, show_log, show_logs, show_progress
-from sky.cli.options import async_option, config_option, group_option, yes_option
+from sky.cli.command import Command
+from sky.cli.options import amount_from, async_option, config_option, group_option, yes_option
 from sky.cli.output import printable
 from sky.cli.terminal import terminal
 from sky.model.jobs import Job
@@ -17,11 +18,11 @@ from sky.remote.session import Session
 from sky.state.lookup import get_cluster, matching_clusters
 
 
-@click.command(short_help="Print or follow the output of jobs.")
+@click.command(cls=Command, common="--tail --follow --group", short_help="Print or follow the output of jobs.")
 @click.argument("cluster")
 @click.argument("jobs", nargs=-1)
 @group_option
-@click.option("--follow/--no-follow", default=True, help="Stay until the jobs end. [default: follow]")
+@click.option("--follow/--no-follow", default=True, help="Stay until the jobs end. This is the default.")
 @click.option("--tail", type=click.IntRange(0), default=0, metavar="N", help="Start at each rank's last N lines.")
 @click.option("--status", "only_status", is_flag=True, help="Print each job's state, not its output.")
 @click.option("-s", "--sync-down", is_flag=True, help="Save the log files on this machine, and print where.")
@@ -79,7 +80,7 @@ def logs(
         return show_logs(session, found, follow=follow, tail=tail or None)
 
 
-@click.command(short_help="Cancel jobs.")
+@click.command(cls=Command, short_help="Cancel jobs.")
 @click.argument("cluster")
 @click.argument("jobs", nargs=-1)
 @click.option("-a", "--all", "everything", is_flag=True, help="Every job that waits or runs.")
@@ -111,7 +112,7 @@ def cancel(cluster: str, jobs: tuple[str, ...], group: int | None, everything: b
     return exit_code
 
 
-@click.command(short_help="Wait for jobs to end.")
+@click.command(cls=Command, short_help="Wait for jobs to end.")
 @click.argument("cluster")
 @click.argument("jobs", nargs=-1)
 @group_option
@@ -125,8 +126,8 @@ def wait(cluster: str, jobs: tuple[str, ...], group: int | None, timeout: str | 
     """
     if jobs and group is not None:
         raise click.UsageError("Give job ids or --group, not both.")
+    seconds = amount_from("--timeout", timeout or None, parse_seconds)
     with Session(get_cluster(cluster, or_ended=True)) as session:
-        seconds = parse_seconds(timeout) if timeout else None
         return show_progress(session, ListJobs(_job_ids(session, jobs), group), seconds)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import click
 from msgspec import structs
 
+from sky.cli.command import Command
 from sky.cli.options import autostop_from, autostop_options, detach_option, output_option, yes_option
 from sky.cli.output import printable
 from sky.cli.task_options import (
@@ -24,9 +25,13 @@ from sky.task.load import describe
 from sky.task.options import Launching
 
 
-@click.command(cls=TakesCommand, short_help="Run a task, starting a cluster if need be.")
+@click.command(
+    cls=TakesCommand,
+    common="--cluster --gpus --workdir --infra --num-nodes --env --name --detach-run --yes --dryrun",
+    short_help="Run a task, starting a cluster if need be.",
+)
 @click.argument("entrypoint", nargs=-1, metavar="[TASK.yaml] [-- COMMAND]")
-@click.option("-c", "--cluster", help="The cluster to use or to start.")
+@click.option("-c", "--cluster", metavar="NAME", help="The cluster to use or to start.")
 @task_options
 @queue_options
 @detach_option
@@ -42,12 +47,13 @@ def launch(
 ) -> int:
     """Run a task with its mounts and setup, on a cluster that is started if need be.
 
-    One argument after `--` is shell text; several are an exact argv.
+    After `--`, one argument is run by a shell, and several are run as they are.
 
     \b
     Examples:
       sky launch -c thomas --gpus 1080:1 -- python train.py
       sky launch -c thomas task.yaml
+      sky launch -c thomas --workdir . --gpus 1 -d -- python train.py
     """
     terminal.assume_yes = yes
     launching = Launching(
@@ -88,7 +94,7 @@ def launch(
         return follow_submission(session, submission, detach_run)
 
 
-@click.command(short_help="Check a task file.")
+@click.command(cls=Command, common="--output --env --secret", short_help="Check a task file.")
 @click.argument("file")
 @task_options
 @output_option

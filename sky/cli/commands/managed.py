@@ -1,6 +1,7 @@
 """The commands for managed jobs: jobs launch, queue, logs and cancel."""
 
 import math
+import shlex
 import signal
 import sys
 import time
@@ -11,6 +12,7 @@ from typing import Any
 
 import click
 
+from sky.cli.command import Group
 from sky.cli.options import JOB_ID, all_users_option, config_option, detach_option, output_option, yes_option
 from sky.cli.output import duration
 from sky.cli.task_options import (
@@ -45,7 +47,7 @@ _COLUMNS = ["ID", "NAME", "SUBMITTED", "DURATION", "INFRA", "RECOVERIES", "STATU
 _JOBS_NAMED = 10
 
 
-@click.group(short_help="Run jobs that outlive their machines.")
+@click.group(cls=Group, short_help="Run jobs that outlive their machines.")
 def jobs() -> None:
     """A managed job runs wherever is free first, restarts elsewhere if its machines are lost, and releases them.
 
@@ -55,11 +57,26 @@ def jobs() -> None:
     """
 
 
-@jobs.command(cls=TakesCommand)
+def _refuse_cluster(_: click.Context, __: click.Parameter, name: str | None) -> None:
+    if name is not None:
+        raise InvalidInputError(
+            "A managed job chooses its own cluster, so `sky jobs launch` takes no -c. --infra says where it may run, "
+            f"and -n names the job. `sky launch -c {shlex.quote(name)}` runs an ordinary job on that cluster."
+        )
+
+
+@jobs.command(
+    cls=TakesCommand,
+    common="--gpus --workdir --infra --use-spot --max-cost --env --name --detach-run --yes",
+    short_help="Launch a managed job, a pipeline or a sweep.",
+)
 @click.argument("entrypoint", nargs=-1, metavar="[TASK.yaml] [-- COMMAND]")
+@click.option("-c", "--cluster", hidden=True, expose_value=False, callback=_refuse_cluster)
 @task_options
 @queue_options
-@click.option("--job-recovery", metavar="STRATEGY", help="EAGER_NEXT_REGION, the default, or FAILOVER.")
+@click.option(
+    "--job-recovery", metavar="STRATEGY", help="Where to restart: EAGER_NEXT_REGION, the default, or FAILOVER."
+)
 @click.option(
     "--max-cost",
     type=click.FloatRange(0, min_open=True),
@@ -136,14 +153,19 @@ def _parsed_by(parse: Callable[[str], object]) -> Callable[[click.Context, click
     return callback
 
 
-@jobs.command()
+@jobs.command(common="--skip-finished --status --name --limit --output", short_help="List the managed jobs.")
 @click.argument("words", nargs=-1, metavar="")
 @click.option("-s", "--skip-finished", is_flag=True, help="Only the jobs that have not ended.")
 @click.option("--status", "states", multiple=True, metavar="STATES", help="Only those states: failed,cancelled.")
 @click.option("-n", "--name", metavar="GLOB", help="Only the jobs with this name.")
-@click.option("--infra", callback=_parsed_by(parse_infra), help="Only those that ran there: aws or ssh/POOL.")
 @click.option(
-    "--since", metavar="DURATION", callback=_parsed_by(parse_seconds), help="Only those of the last 48h, say."
+    "--infra", metavar="PLACE", callback=_parsed_by(parse_infra), help="Only those that ran there: aws or ssh/POOL."
+)
+@click.option(
+    "--since",
+    metavar="DURATION",
+    callback=_parsed_by(parse_seconds),
+    help="Only those submitted within this time: 48h.",
 )
 @click.option("--after", metavar="TIME", callback=_parsed_by(_local_time), help="Only those submitted from then on.")
 @click.option("--before", metavar="TIME", callback=_parsed_by(_local_time), help="Only those submitted until then.")
@@ -190,10 +212,10 @@ def queue(
         terminal.note("No managed jobs. `sky jobs launch TASK.yaml` starts one.")
 
 
-@jobs.command()
+@jobs.command(short_help="Print or follow the output of a managed job.")
 @click.argument("job_id", type=JOB_ID, required=False)
-@click.option("-n", "--name", help="The latest job of this name.")
-@click.option("--follow/--no-follow", default=True, help="Stay until the job ends. [default: follow]")
+@click.option("-n", "--name", metavar="NAME", help="The latest job of this name.")
+@click.option("--follow/--no-follow", default=True, help="Stay until the job ends. This is the default.")
 @click.option("--tail", type=click.IntRange(0), default=0, metavar="N", help="Start at the last N lines.")
 @click.option("-s", "--sync-down", is_flag=True, help="Save the log files on this machine, and print where.")
 # The controller's notes always show, and a stopped controller is always started.
@@ -216,9 +238,9 @@ def logs(job_id: int | None, name: str | None, follow: bool, tail: int, sync_dow
     return 0
 
 
-@jobs.command()
+@jobs.command(short_help="Cancel managed jobs.")
 @click.argument("job_ids", nargs=-1, type=JOB_ID)
-@click.option("-n", "--name", help="The latest job of this name.")
+@click.option("-n", "--name", metavar="NAME", help="The latest job of this name.")
 @click.option("-g", "--group", type=JOB_ID, metavar="ID", help="Every job of the sweep that this job belongs to.")
 @click.option("-a", "--all", "everything", is_flag=True, help="Every managed job that has not ended.")
 @yes_option
@@ -261,6 +283,8 @@ def _show_log(request: Follow) -> int:
     except KeyboardInterrupt:
         terminal.note(f"\nDetached: the job goes on.\n{_how_to_follow(request.job_id)}")
         return 128 + signal.SIGINT
+    except BrokenPipeError:
+        return 128 + signal.SIGPIPE
     if job.status != ManagedStatus.SUCCEEDED:
         terminal.note(_outcome(job))
     return job.status.exit_code

@@ -6,8 +6,10 @@ from typing import TypeVar
 import click
 from msgspec import structs
 
-from sky.cli.job_table import cut_reasons, is_styled, output_width, points_table, print_lines, queue_table
+from sky.cli.command import Command
+from sky.cli.job_table import cut_reasons, is_styled, points_table, print_lines, queue_table
 from sky.cli.options import JOB_ID, all_users_option, config_option, output_option
+from sky.cli.output import output_width
 from sky.cli.terminal import terminal
 from sky.model.cluster import Cluster
 from sky.model.errors import SkyError
@@ -40,17 +42,29 @@ def _parse_states(_: click.Context, __: click.Parameter, values: tuple[str, ...]
     return frozenset(map(JobStatus, words))
 
 
-@click.command(short_help="List a cluster's jobs.")
+@click.command(
+    cls=Command, common="--skip-finished --status --name --group --all --output", short_help="List a cluster's jobs."
+)
 @click.argument("clusters", nargs=-1)
 @click.option("-s", "--skip-finished", is_flag=True, help="Only the jobs that wait or run.")
 @click.option("-n", "--name", metavar="GLOB", help="Only the jobs with this name.")
 @click.option(
-    "--status", "--state", "states", multiple=True, callback=_parse_states, metavar="STATES", help="Only those states."
+    "--status",
+    "--state",
+    "states",
+    multiple=True,
+    callback=_parse_states,
+    metavar="STATES",
+    help="Only those states: failed,cancelled.",
 )
 @click.option("-a", "--all", "everything", is_flag=True, help=f"A row for every job, not just the last {RECENT} rows.")
 @click.option("-g", "--group", type=JOB_ID, metavar="ID", help="The points of this job's sweep, the best first.")
-@click.option("--metric", metavar="NAME", help="The SKY_METRIC by which -g sorts. [default: the first printed]")
-@click.option("--better", type=click.Choice(["higher", "lower"]), help="Which values come first. [default: by name]")
+@click.option("--metric", metavar="NAME", help="The SKY_METRIC by which -g sorts. The default is the first printed.")
+@click.option(
+    "--better",
+    type=click.Choice(["higher", "lower"]),
+    help="Which values come first. The default goes by the metric's name.",
+)
 @click.option("-v", "--verbose", is_flag=True, help="Cut nothing to fit the width.")
 @output_option
 @all_users_option

@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from sky.cli.attach import follow_submission
+from sky.cli.command import Command
 from sky.cli.options import JOB_ID, output_option
 from sky.cli.output import duration, printable
 from sky.cli.terminal import terminal
@@ -31,7 +32,7 @@ _LABEL_WIDTH = 12
 _ON_END_LINES = 10
 
 
-@click.command(short_help="Show what a job ran, where, and how it ended.")
+@click.command(cls=Command, short_help="Show what a job ran, where, and how it ended.")
 @click.argument("cluster")
 @click.argument("job", required=False)
 @output_option
@@ -116,7 +117,7 @@ def _local_time(epoch: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(epoch))
 
 
-@click.command(short_help="List every cluster so far, ended ones too.")
+@click.command(cls=Command, short_help="List every cluster so far, ended ones too.")
 @click.argument("clusters", nargs=-1)
 @output_option
 def history(clusters: tuple[str, ...], output: str) -> None:
@@ -166,7 +167,7 @@ def _saved_count(cluster: Cluster) -> int | None:
     return len(saved_jobs(cluster, ListJobs()).jobs) if cluster.status.is_off and has_history(cluster) else None
 
 
-@click.command(short_help="Run a job, or the failed jobs of a sweep, again.")
+@click.command(cls=Command, short_help="Run a job, or the failed jobs of a sweep, again.")
 @click.argument("cluster")
 @click.argument("job_id", type=JOB_ID)
 @click.option("--only", is_flag=True, help="Just this job, whatever its outcome and that of its sweep.")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 from msgspec import structs
 
-from sky.cli.options import output_option
+from sky.cli.options import amount_from, output_option
 from sky.cli.output import printable
 from sky.cli.task_options import TakesCommand, split_entrypoint, task_from, task_options, typed_keys
 from sky.cli.terminal import terminal
@@ -25,11 +25,20 @@ if TYPE_CHECKING:
     from sky.operations.scale.study import Study
 
 
-@click.command(cls=TakesCommand, short_help="Run a task at several sizes, and compare.")
+@click.command(
+    cls=TakesCommand,
+    common="--over --mode --repeat --metric --better --out --gpus --workdir",
+    short_help="Run a task at several sizes, and compare.",
+)
 @click.argument("cluster")
 @click.argument("entrypoint", nargs=-1, metavar="[TASK.yaml] [-- COMMAND]")
-@click.option("--over", required=True, metavar="WHAT=SIZES", help="nodes=1,2,4, or gpus=1,2,4 for each node.")
-@click.option("--mode", type=click.Choice(["strong", "weak"]), default="strong", help="weak: the work grows too.")
+@click.option("--over", required=True, metavar="WHAT=SIZES", help="Required: nodes=1,2,4, or gpus=1,2,4 for each node.")
+@click.option(
+    "--mode",
+    type=click.Choice(["strong", "weak"]),
+    default="strong",
+    help="In a weak study the work grows with the size. The default is strong.",
+)
 @click.option("--repeat", type=click.IntRange(1, 1000), default=3, metavar="N", help="Runs of each size; 3 by default.")
 @click.option("--out", type=click.Path(file_okay=False, path_type=Path), metavar="DIR", help="Where the results go.")
 @click.option("--metric", metavar="NAME", help="The metric to compare: a SKY_METRIC name, or wall_seconds.")
@@ -90,7 +99,7 @@ def _request_from(entrypoint: tuple[str, ...], flags: dict[str, Any]) -> "StudyR
         design=design,
         repeats=repeats,
         folder=folder or Path(f"scale-{slug}-{design.axis}-{design.mode}"),
-        queueing=Queueing(time_limit=parse_seconds(limit) if limit else None, on_end=""),
+        queueing=Queueing(time_limit=amount_from("--time-limit", limit or None, parse_seconds), on_end=""),
         retry_failed=retry_failed,
     )
 

@@ -5,8 +5,9 @@ from typing import Any
 
 import click
 
-from sky.cli.options import JOB_ID, PortPair, forward_option, terminal_options
-from sky.cli.task_options import TakesCommand, amount_from, command_from, typed_command, typed_keys
+from sky.cli.command import Command
+from sky.cli.options import JOB_ID, PortPair, amount_from, forward_option, terminal_options
+from sky.cli.task_options import TakesCommand, command_from, typed_command, typed_keys
 from sky.cli.terminal import terminal
 from sky.model.cluster import Cluster
 from sky.model.states import JobStatus
@@ -18,15 +19,19 @@ from sky.task.load import load_task
 from sky.task.options import Queueing, parse_hosts
 
 
-@click.command(cls=TakesCommand, short_help="Open a shell on a cluster, on a GPU or in a job.")
+@click.command(
+    cls=TakesCommand,
+    common="--gpus --job --node --forward",
+    short_help="Open a shell on a cluster, on a GPU or in a job.",
+)
 @click.argument("cluster")
 @click.argument("words", nargs=-1, metavar="[-- COMMAND]")
 @click.option("--node", type=click.IntRange(0), metavar="N", help="Which node; 0 is the head.")
 @click.option("--job", "job_id", type=JOB_ID, metavar="ID", help="Enter this running job, with its GPUs.")
-@click.option("--gpus", help="Wait for these GPUs, and hold them: 1, 1080:1 or A100:0.5.")
+@click.option("--gpus", metavar="[TYPE:]N", help="Wait for these GPUs, and hold them: 1, 1080:1 or A100:0.5.")
 @click.option("--gpu-memory", metavar="SIZE", help="Reserve this much of each GPU, and share it: 8GB.")
-@click.option("--cpus", help="Hold this many CPUs.")
-@click.option("--memory", help="Hold this much memory: 16 or 16GB.")
+@click.option("--cpus", metavar="N", help="Hold this many CPUs.")
+@click.option("--memory", metavar="SIZE", help="Hold this much memory: 16 or 16GB.")
 @click.option("--host", "hosts", multiple=True, metavar="NAME", help="Hold them on one of these hosts.")
 @click.option("--time-limit", metavar="DURATION", help="Release them after this long: 30m or 2h.")
 @terminal_options
@@ -115,7 +120,7 @@ def _shell_as_job(
         return exit_code
 
 
-@click.command(short_help="Return to a job's terminal.")
+@click.command(cls=Command, short_help="Return to a job's terminal.")
 @click.argument("cluster")
 @click.argument("job_id", type=JOB_ID, required=False, metavar="[JOB]")
 @forward_option

@@ -4,13 +4,14 @@ import time
 
 import click
 
+from sky.cli.command import Group
 from sky.cli.options import async_option, output_option, yes_option
 from sky.cli.output import duration
 from sky.cli.terminal import terminal
 from sky.model.errors import SkyError
 
 
-@click.group(short_help="List or delete named buckets and volumes.")
+@click.group(cls=Group, short_help="List or delete named buckets and volumes.")
 def storage() -> None:
     """Manage the named buckets and volumes that your tasks have used.
 
@@ -20,7 +21,7 @@ def storage() -> None:
     """
 
 
-@storage.command()
+@storage.command(short_help="List the named buckets and volumes.")
 @click.option("-v", "--verbose", is_flag=True, hidden=True, expose_value=False)
 @output_option
 def ls(output: str) -> None:
@@ -55,7 +56,7 @@ def ls(output: str) -> None:
 @storage.command()
 @click.argument("names", nargs=-1)
 @click.option("-a", "--all", "everything", is_flag=True, help="Delete all of them.")
-@click.option("--place", help="Only those in this place, as `sky storage ls` shows it.")
+@click.option("--place", metavar="PLACE", help="Only those in this place, as `sky storage ls` shows it.")
 @yes_option
 @async_option
 def delete(names: tuple[str, ...], everything: bool, place: str | None, yes: bool) -> int:
@@ -74,7 +75,7 @@ def delete(names: tuple[str, ...], everything: bool, place: str | None, yes: boo
     titles = ", ".join(title_of(record) for record in records if record.is_ours)
     if not records:
         terminal.note("There are no buckets or volumes.")
-    elif titles and not terminal.confirm(f"Delete {titles}, and all files there?"):
+    elif titles and not terminal.confirm(f"Delete {titles}, and all files there?", default=False):
         return 1
     for record in records:
         try:

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING
 import click
 from msgspec import structs
 
-from sky.cli.job_table import cut_reasons, is_styled, output_width, print_lines, queue_table
+from sky.cli.command import Command, Group
+from sky.cli.job_table import cut_reasons, is_styled, print_lines, queue_table
 from sky.cli.options import output_option
-from sky.cli.output import as_cells, is_rich, printable, rich_table
+from sky.cli.output import as_cells, is_rich, output_width, printable, rich_table
 from sky.cli.terminal import terminal
 from sky.model.jobs import Job
 from sky.model.states import JobStatus
@@ -30,7 +31,7 @@ _BAR_WIDTH = 10
 _HOSTS_NAMED = 4
 
 
-@click.command(short_help="Watch the GPUs, who holds and awaits them, and the queue.")
+@click.command(cls=Command, short_help="Watch the GPUs, who holds and awaits them, and the queue.")
 @click.argument("cluster", required=False)
 @click.option("--once", is_flag=True, help="Print it once, as in a pipe.")
 @output_option

@@ -39,7 +39,9 @@ def clean_up_hosts(cluster: Cluster, request: Teardown, reporter: Reporter, *, h
         reporter.warn(problem)
     forget_credentials(cluster)
     if outcome.holders and request.ending != "delete":
-        reporter.note(f"Its results stay in {_places(outcome.holders)}. `sky cp {name}: FOLDER` gathers them.")
+        reporter.note(
+            f"The results of {name} stay in {_places(outcome.holders)}. `sky cp {name}: FOLDER` gathers them."
+        )
     return set_status(cluster, ClusterEvent.TORN_DOWN, ClusterStatus.ENDED)
 
 

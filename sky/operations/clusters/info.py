@@ -1,5 +1,7 @@
 """The summary of a cluster that `sky status` shows, and that a managed job records of its cluster."""
 
+import os
+
 from msgspec import Struct
 
 from sky.model.cluster import Cluster
@@ -22,6 +24,7 @@ class ClusterInfo(Struct, frozen=True, kw_only=True):
     autodown: bool
     ports: list[str]
     ends_at: float | None  # When its allocation runs out.
+    hosts: list[str] = []  # These name the hosts in the order of `resources`, once they are known.
 
 
 def info_of(cluster: Cluster) -> ClusterInfo:
@@ -42,7 +45,15 @@ def info_of(cluster: Cluster) -> ClusterInfo:
         autodown=bool(cluster.autostop and cluster.autostop.down),
         ends_at=None if cluster.status.is_off else cluster.ends_at,
         ports=[str(ports) for ports in cluster.offer.request.ports],
+        hosts=_host_names(cluster),
     )
+
+
+def _host_names(cluster: Cluster) -> list[str]:
+    if cluster.offer.in_allocation:  # Its logins lead to the site's login node.
+        return [node.address for node in cluster.nodes if node.address]
+    places = cluster.offer.hosts if cluster.offer.is_pool else cluster.nodes
+    return [str(place.login) if place.login else os.uname().nodename for place in places]
 
 
 def _trouble_with_hosts(cluster: Cluster) -> str | None:
