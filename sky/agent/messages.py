@@ -95,6 +95,7 @@ class WatchRank(Request, tag="WatchRank"):
     is_in_gang: bool = False  # It may then linger, which the others should hear of quickly.
     demand: Demand | None = None  # If this is set, the keeper samples what the rank uses.
     policy: UsagePolicy | None = None
+    starts: bool = False  # The keeper first starts the rank, as for StartRank.
 
 
 Cause = Literal[

@@ -27,7 +27,6 @@ from sky.agent.messages import (
     RankProgress,
     RankUsage,
     Rendezvous,
-    StartRank,
     StopRank,
 )
 from sky.agent.outcomes import SUCCESS, Ending, conclude, conclude_setup
@@ -268,10 +267,8 @@ class AttemptRunner:
                 ended = self._give_up(rank, log)
                 break
             try:
-                if not is_started:
-                    self._start(rank)
-                    is_started = True
-                ended = self._watch(rank, log)
+                is_started = is_started or self._start_in_bundle(rank)
+                ended = self._watch(rank, log, starts=not is_started)
                 if not (ended.never_began and self._prepare_again(rank)):
                     break
                 is_started = False
@@ -313,18 +310,19 @@ class AttemptRunner:
         is_done = rank in self._lingering - self._serving
         return RankEnded(SUCCESS if is_done else Outcome("lost", detail=f"{name} stopped answering"))
 
-    def _start(self, rank: int) -> None:
-        if self._stopping:
-            return
-        node, rank_id = self._slots[rank].node, self.attempt.rank_id(rank)
+    def _start_in_bundle(self, rank: int) -> bool:
+        """Returns False if the rank's keeper must be asked to start it.
+
+        Setup holds no group, an adopted rank must not wait for Ray, and a sweep's bundle needs only one task. A rank
+        whose Ray failed after its group was placed starts that way too, since its gang may be running already.
+        """
         group = None if self._is_adopted else self._group
-        is_open = group is not None and group.opened_for == self._spec.submission
-        if group and not is_open and self._context.placement.start(group, rank_id, partial(self._nodes.is_up, node)):
+        if self._stopping or group is None or group.opened_for == self._spec.submission:
+            return False
+        is_up = partial(self._nodes.is_up, self._slots[rank].node)
+        if is_started := self._context.placement.start(group, self.attempt.rank_id(rank), is_up):
             group.opened_for = None if self._is_gang else self._spec.submission
-            return
-        # Setup holds no group, and an adopted rank must not wait for Ray. A rank whose Ray failed after its group
-        # was placed starts here too, since the rest of its gang may be running already.
-        self._nodes.keeper(node).call(StartRank(rank_id), Done)
+        return is_started
 
     def _prepare_again(self, rank: int) -> bool:
         """Prepares a gang's rank that never began, as its keeper restarted or its disk filled. True means ready."""
@@ -344,7 +342,7 @@ class AttemptRunner:
             self._add_notes(f"Rank {rank} could not be prepared again: {error}")
             return False
 
-    def _watch(self, rank: int, log: LogCopy) -> RankEnded:
+    def _watch(self, rank: int, log: LogCopy, *, starts: bool) -> RankEnded:
         def on_news(progress: RankProgress | RankUsage | None) -> None:
             if isinstance(progress, RankUsage):
                 self._note_usage(rank, progress)
@@ -360,7 +358,8 @@ class AttemptRunner:
             if self._stopping:
                 wire.call(StopRank(self.attempt.rank_id(rank)), Done)
             demand = None if self.attempt.is_setup or self._spec.is_controller else self._slots[rank].demand
-            return log.watch(wire, on_news, is_in_gang=self._is_gang, demand=demand, policy=self._spec.usage_policy)
+            policy = self._spec.usage_policy
+            return log.watch(wire, on_news, is_in_gang=self._is_gang, demand=demand, policy=policy, starts=starts)
 
     def _note_usage(self, rank: int, usage: RankUsage) -> None:
         place = f"on {self._nodes.name(self._slots[rank].node)}, " if self._is_gang else ""

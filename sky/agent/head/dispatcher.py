@@ -4,26 +4,46 @@ import logging
 import os
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from typing import TypeVar
 
-from msgspec import structs
+from msgspec import Struct, structs
 
-from sky.agent.head.actions import Action, Attempt, MarkEnded, StartAttempt, StopAttempt
+from sky.agent.head.actions import (
+    Action,
+    Attempt,
+    MarkEnded,
+    MarkNodeSetup,
+    MarkRunning,
+    Postponed,
+    StartAttempt,
+    StopAttempt,
+)
 from sky.agent.head.attempt import AttemptRunner, HeadContext
 from sky.agent.head.core import DispatcherCore
 from sky.agent.head.eligibility import HEAD
 from sky.agent.head.share_reports import describe_shares, share_records
 from sky.agent.messages import Collect, RankId, Shares
-from sky.agent.outcomes import USER_CANCELLATION
-from sky.agent.rpc import spawn
+from sky.agent.outcomes import USER_CANCELLATION, Ending
 from sky.agent.sharing import ShareRecord, cluster_tag
+from sky.agent.thread_pool import ThreadPool
 from sky.model.errors import ClusterNotUpError, ResourcesUnavailableError, SkyError
 from sky.model.jobs import Job
 from sky.protocol.messages import Cancel, Drain, Jobs, ListJobs, Submit, Submitted
 
 _STOP_PATIENCE = 20  # A cancel waits this many seconds beyond the job's grace period.
+_T = TypeVar("_T")
 _log = logging.getLogger(__name__)
+
+
+class _Readiness(Struct):
+    """An attempt's report that its ranks are prepared. The dispatcher fills in the answer."""
+
+    attempt: Attempt
+    placement_group: str | None
+    may_start: bool = False
 
 
 class Dispatcher:
@@ -36,6 +56,9 @@ class Dispatcher:
         self._core = DispatcherCore(self._nodes.ids, self._tag)
         self._views = self._nodes.views()
         self._runners: dict[Attempt, AttemptRunner] = {}
+        self._threads = ThreadPool()
+        self._ready: deque[_Readiness] = deque()
+        self._ended: deque[tuple[Attempt, Ending | Postponed]] = deque()
         self._unwritten: list[Action] = []  # These are kept, in order, while the disk refuses them.
         self._write_error: OSError | None = None
         self._ray_is_up = False
@@ -177,8 +200,8 @@ class Dispatcher:
         actions = self._core.take_actions()
         self._unwritten += [action for action in actions if not isinstance(action, StartAttempt | StopAttempt)]
         # One job's end and the start of the next are written within moments, so one flush does for both.
-        starts_next = any(isinstance(action, StartAttempt) for action in actions)
-        is_flush_due = starts_next and any(isinstance(action, MarkEnded) for action in actions)
+        kinds = set(map(type, (*self._unwritten, *actions)))
+        is_flush_due = {MarkEnded, StartAttempt} <= kinds and kinds.isdisjoint({MarkRunning, MarkNodeSetup})
         try:
             with self._queue.sharing_next_flush() if is_flush_due else nullcontext():
                 self._queue.apply(self._unwritten, self._views)
@@ -189,25 +212,41 @@ class Dispatcher:
         for action in actions:
             if isinstance(action, StartAttempt):
                 runner = self._runners[action.attempt] = AttemptRunner(self._context, action.attempt, self._record)
-                spawn(self._run, runner)
+                self._threads.start(self._run, runner)
             elif isinstance(action, StopAttempt):
                 self._runners[action.attempt].stop()
 
     def _record(self, attempt: Attempt, placement_group: str | None) -> bool:
+        self._ready.append(readiness := _Readiness(attempt, placement_group))
         with self._lock:
-            if any(self._nodes.is_closed(slot.node) for slot in attempt.slots):
-                return False  # The node was drained while the attempt was being prepared.
-            with self._event(may_start_jobs=False):
-                may_start = self._core.attempt_is_ready(attempt, placement_group, time.time())
+            self._take_reports()
             self._lock.wait_for(lambda: not self._unwritten)
-            return may_start
+            return readiness.may_start
 
     def _run(self, runner: AttemptRunner) -> None:
         with _exiting_on_failure():
-            result = runner.run()
-        with self._event():
-            del self._runners[runner.attempt]
-            self._core.attempt_ended(runner.attempt, result, time.time())
+            self._ended.append((runner.attempt, runner.run()))
+        with self._lock:
+            self._take_reports()
+
+    def _take_reports(self) -> None:
+        """Takes in all that attempts reported while the lock was held, so that they share one pass and one commit."""
+        ready, ended = _take_all(self._ready), _take_all(self._ended)
+        if not (ready or ended):
+            return
+        with self._event(may_start_jobs=bool(ended)):
+            for report in ready:
+                # A node may have been drained while the attempt was being prepared.
+                if not any(self._nodes.is_closed(slot.node) for slot in report.attempt.slots):
+                    report.may_start = self._core.attempt_is_ready(report.attempt, report.placement_group, time.time())
+            for attempt, result in ended:
+                del self._runners[attempt]
+                self._core.attempt_ended(attempt, result, time.time())
+
+
+def _take_all(reports: deque[_T]) -> list[_T]:
+    """Other threads may add to the deque meanwhile."""
+    return [reports.popleft() for _ in range(len(reports))]
 
 
 @contextmanager

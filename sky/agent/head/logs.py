@@ -52,11 +52,12 @@ class LogCopy:
         is_in_gang: bool = False,
         demand: Demand | None = None,
         policy: UsagePolicy | None = None,
+        starts: bool = False,
     ) -> RankEnded:
         """Waits for the rank's end, copying its log from where the last copy stopped. A heartbeat is passed as None."""
         self.is_incomplete = False
         offset = self._append(b"") if self._node else None
-        wire.send(WatchRank(self._rank, offset, is_in_gang, demand, policy))
+        wire.send(WatchRank(self._rank, offset, is_in_gang, demand, policy, starts))
         while not isinstance(reply := wire.receive(2 * HEARTBEAT_SECONDS), RankEnded):
             if isinstance(reply, Chunk):
                 self._append(reply.data)

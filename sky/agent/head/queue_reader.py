@@ -117,7 +117,9 @@ class QueueReader:
 
     def any_unfinished(self, which: ListJobs) -> bool:
         condition, values = self._selection(which)
-        return bool(self._query(f"SELECT 1 FROM jobs WHERE ended_at IS NULL AND {condition} LIMIT 1", *values))
+        # Left to itself, SQLite would step over every point of a sweep that has ended.
+        unfinished = "jobs INDEXED BY unfinished_jobs WHERE ended_at IS NULL"
+        return bool(self._query(f"SELECT 1 FROM {unfinished} AND {condition} LIMIT 1", *values))
 
     def count_jobs(self, which: ListJobs) -> JobCounts:
         condition, values = self._selection(which)

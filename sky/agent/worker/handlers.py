@@ -111,6 +111,8 @@ class NodeHandlers:
             return RuntimeFound(self._staging.container_runtime())
 
     def _watch(self, request: WatchRank, wire: Wire) -> RankEnded:
+        if request.starts:
+            self._ranks.start(request.rank)
         rank, files = self._ranks.find(request.rank), RankFiles(self._node, request.rank)
         offset, last_sent = request.log_offset, None
         pause = _LOG_POLL_SECONDS if offset is not None or request.is_in_gang else _PROGRESS_POLL_SECONDS
@@ -123,7 +125,7 @@ class NodeHandlers:
             if has_ended and rank.result:
                 outcome = self.usage.with_verdict(rank.id, rank.result.outcome)
                 sampled = self.usage.last_report(rank.id, monitored)
-                return _with_details(structs.replace(rank.result, outcome=outcome, sampled=sampled), files)
+                return _with_details(structs.replace(rank.result, outcome=outcome, sampled=sampled), rank.record, files)
             if monitored and (usage := monitored.report) and usage is not last_usage:
                 wire.send(last_usage := usage)
             progress = read_progress(files.record)
@@ -136,9 +138,9 @@ class NodeHandlers:
                 silence = 0
 
 
-def _with_details(ended: RankEnded, files: RankFiles) -> RankEnded:
+def _with_details(ended: RankEnded, record: RankRecord | None, files: RankFiles) -> RankEnded:
     outcome = ended.outcome if ended.outcome == SUCCESS else diagnose(ended.outcome, log_tail(files.log))
-    record = read_record(files.record) or RankRecord()
+    record = record or read_record(files.record) or RankRecord()
     ago = time.time() - record.ended_at if record.ended_at else 0
     progress = read_progress(files.record)
     return structs.replace(ended, outcome=outcome, progress=progress, usage=record.usage, seconds_ago=ago)

@@ -19,6 +19,7 @@ from sky.agent.messages import KeepOnly, Outcome, Prepare, Prepared, RankEnded, 
 from sky.agent.outcomes import SUCCESS
 from sky.agent.rank_files import RankFiles, RankLiveness, RankRecord, read_progress, read_record, write_record
 from sky.agent.rpc import spawn
+from sky.agent.thread_pool import ThreadPool
 from sky.agent.workdir.disk import boot_id
 from sky.agent.worker.bucket_mounts import BucketStaging, Mounter
 from sky.agent.worker.claims import Claim, Claims
@@ -51,6 +52,7 @@ class Rank:
         self.liveness_lock = threading.Lock()  # This keeps the file from being closed while it is read.
         self.ended = threading.Event()
         self.result: RankEnded | None = None
+        self.record: RankRecord | None = None  # This is set if the rank ran to its end under this keeper.
 
     def supervisor_pid(self) -> int | None:
         with self.liveness_lock:
@@ -73,6 +75,7 @@ class Ranks:
         self._node, self._config, self._guardian, self._staging = node, config, guardian, staging
         self.claims = Claims(config, self._running)
         self._guardian_lock = threading.Lock()
+        self._threads = ThreadPool()
         self._lock = threading.Lock()
         self._ranks: dict[RankId, Rank] = {}
         self._recent: dict[RankId, Rank] = {}  # A short rank may end before anyone watches it.
@@ -131,7 +134,7 @@ class Ranks:
                 self._guardian.start_supervisor(launch, locked, self.claims.descriptors(rank.id, rank.gpus))
         finally:
             os.close(locked)
-        spawn(self._await_end, rank, liveness)
+        self._threads.start(self._await_end, rank, liveness)
 
     def stop(self, rank_id: RankId) -> None:
         if (rank := self._ranks.get(rank_id)) is None:
@@ -230,6 +233,7 @@ class Ranks:
         else:
             outcome = with_cause(record.outcome, self._node, rank.id)
         record, is_recorded = structs.replace(record, outcome=outcome), True
+        rank.record = record
         if record != stored:
             try:
                 write_record(path, record)
@@ -310,7 +314,7 @@ class Ranks:
                 self._finish(Rank(rank_id), self._recorded_outcome(rank_id), never_began=never_began)
         self.record_boot()
         for rank in list(self._ranks.values()):
-            spawn(self._await_end, rank, rank.liveness)
+            self._threads.start(self._await_end, rank, rank.liveness)
 
 
 def _touch(path: str) -> None:

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from sky.agent.head.actions import Attempt
 from sky.agent.head.attempt import AttemptRunner, HeadContext
 from sky.agent.layout import NodeFolder
-from sky.agent.messages import Outcome, Prepare, Prepared, RankEnded, StartRank
+from sky.agent.messages import Outcome, Prepare, Prepared, RankEnded, WatchRank
 from sky.model.demand import Demand, Slot
 from sky.model.errors import HostUnreachableError
 from sky.model.jobs import JobSpec
@@ -23,14 +23,15 @@ class FakeKeeper:
     def conversation(self):
         return nullcontext(self)
 
-    def call(self, request, _):
-        if isinstance(request, StartRank):
-            self.is_lost, self._silent_for = self._silent_for > 0, self._silent_for - 1
-            if self.is_lost:
-                raise HostUnreachableError("Cannot connect")
+    def call(self, *_):
+        pass
 
     def send(self, request):
         self._prepared += isinstance(request, Prepare)
+        if isinstance(request, WatchRank) and request.starts:
+            self.is_lost, self._silent_for = self._silent_for > 0, self._silent_for - 1
+            if self.is_lost:
+                raise HostUnreachableError("Cannot connect")
 
     def expect(self, *_):
         return Prepared() if self._prepared == 1 else Prepared(disk_problem="its disk is full")
