@@ -5,13 +5,18 @@ import os
 import sys
 
 _HIDDEN_PREFIX = "SKY_HIDDEN_ARGUMENT_"
+_ASK_THE_HEAD = ("exec", "queue", "logs", "cancel", "show")  # Their first argument is a cluster.
 _SECRET_FLAGS = ("--secret", "--env")  # --env may give the value of a variable that the task file declares secret.
 
 
 def main() -> None:
     _hide_secrets()
     gc.disable()  # Most commands end sooner than a collection would pay off; `Terminal.step` turns it on.
-    from sky.cli.commands import run_command_line  # Loading it earlier would slow both steps above.
+    if len(sys.argv) > 2 and sys.argv[1] in _ASK_THE_HEAD and not sys.argv[2].startswith("-"):
+        from sky.remote.relay import open_relay_early
+
+        open_relay_early(sys.argv[2])
+    from sky.cli.commands import run_command_line  # Loading it earlier would slow the steps above.
 
     os._exit(run_command_line())  # Tearing down the interpreter would take a tenth of a warm `sky exec`.
 

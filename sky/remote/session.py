@@ -10,8 +10,8 @@ from sky.model.cluster import Cluster
 from sky.model.errors import ClusterNotUpError, HostUnreachableError
 from sky.protocol.messages import ClientReply, Reply, Request
 from sky.protocol.wire import Wire
+from sky.remote.relay import open_relay
 from sky.transport.base import Channel
-from sky.transport.connect import transport_to
 
 _DECODER = msgpack.Decoder(ClientReply)
 _R = TypeVar("_R", bound=Reply)
@@ -45,9 +45,7 @@ class Session:
             if not self.cluster.nodes:
                 name = self.cluster.name
                 raise ClusterNotUpError(f"Cluster {name} is {self.cluster.status}. Run `sky start {name}`.")
-            head = self.cluster.nodes[0]
-            channel = transport_to(head.login).open_python(head.python, ["-I", "-m", "sky.agent.relay", head.folder])
-            self._channel = channel
+            channel = self._channel = open_relay(self.cluster.nodes[0])
             self._wire = Wire(channel.send, lambda limit, timeout: self._read(channel, limit, timeout), self._decoder)
         return self._wire
 

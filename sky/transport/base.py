@@ -78,6 +78,10 @@ class Transport(ABC):
         """Starts a Python program that acts only on its input. A transport may use that Python to stay connected."""
         return self.open([python, *arguments])
 
+    def is_logged_in(self) -> bool:
+        """Whether `open` is known to return at once, with no question for the user."""
+        return False
+
     @abstractmethod
     def interact(self, command: Sequence[str], *, terminal: bool, outputs: Outputs = STANDARD_OUTPUTS) -> int:
         """Runs a command that reads this process's standard input and writes to `outputs`. Returns its exit code."""

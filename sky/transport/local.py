@@ -16,6 +16,9 @@ class LocalTransport(Transport):
         channel.attach(spawn(_from_home(command)))
         return channel
 
+    def is_logged_in(self) -> bool:
+        return True
+
     def interact(self, command: Sequence[str], *, terminal: bool, outputs: Outputs = STANDARD_OUTPUTS) -> int:
         with subprocess.Popen(_from_home(command), stdout=outputs.stdout, stderr=outputs.stderr) as process:
             while True:

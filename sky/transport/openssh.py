@@ -32,6 +32,9 @@ class OpenSshTransport(Transport):
     def open(self, command: Sequence[str]) -> Channel:
         return RemoteChannel(self.name, _SharedLauncher(self._ssh, marked_line(command)))
 
+    def is_logged_in(self) -> bool:
+        return os.path.exists(f"{self._ssh.socket_stem()}-0")
+
     def interact(self, command: Sequence[str], *, terminal: bool, outputs: Outputs = STANDARD_OUTPUTS) -> int:
         from sky.transport import openssh_master
 
