@@ -7,6 +7,7 @@ import time
 
 from benchmarks.queueing import EXEC
 from benchmarks.rig import megabytes, row, seconds, timed_on
+from sky.agent.dispatch import collect_garbage_less_often
 from sky.agent.head.actions import StartAttempt, StoredJob, StoredSubmission
 from sky.agent.head.core import DispatcherCore
 from sky.model.demand import Demand
@@ -87,6 +88,7 @@ def simulated_core(*_):
         assert len(core.attempts) == 8 * node_count
         return filling, statistics.median(seconds(replace_one) for _ in range(5))
 
+    collect_garbage_less_often()
     small, large = run(1000), run(10_000)
     for name, tenth, whole in zip(
         ("filling 10,000 nodes from 1,000,000 jobs", "one event then"), small, large, strict=True

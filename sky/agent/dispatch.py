@@ -1,5 +1,6 @@
 """`python -m sky.agent.dispatch NODE_FOLDER`: the dispatcher's process, which the head's keeper starts and restarts."""
 
+import gc
 import logging
 import math
 import os
@@ -33,6 +34,7 @@ from sky.protocol.wire import Wire
 
 _BURST, _BURST_SECONDS = 6, 0.2
 _COLLECT_SECONDS = 600
+_OBJECTS_PER_COLLECTION = 50_000
 _FETCH_SECONDS = 2  # Logs that the head had no space for are tried again this often.
 _log = logging.getLogger(__name__)
 
@@ -67,6 +69,7 @@ class DispatcherProcess:
         if self._config.shares_gpus:
             spawn(_forever, SharePublisher(self._dispatcher, self._nodes).tend)
         self._placement.connect(self._await_ray)
+        collect_garbage_less_often()
         self._dispatcher.open()
         self._keeper.call(Announce(ready=True), Done)
         _forever(self._tend)
@@ -164,6 +167,12 @@ class DispatcherProcess:
             if done.get(index) != setup_round:
                 self._dispatcher.replay_setups(index)
                 write_private(self._node.setup_rounds_file, json.encode(done | {index: setup_round}))
+
+
+def collect_garbage_less_often() -> None:
+    """A pass makes objects for every GPU, and by default that sets off collections which read every waiting job."""
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
 
 
 def _with_heartbeats(work: Callable[[Any], Reply | None]) -> Handler:

@@ -55,7 +55,7 @@ class Planner:
 
     def choose(self, excluded: ExcludedNodes, now: float) -> Schedule:
         self._people_ahead.clear()
-        size, wants = 2, self.neighbours.wants(now)
+        size, wants = self._first_batch_size(), self.neighbours.wants(now)
         batches = self.backlog.batches(size)
         if not batches and not any(want.want.displaces for want in wants):
             self.forget()
@@ -88,6 +88,11 @@ class Planner:
             for job_id, slots in self.schedule.starts.items():
                 self.fair_share.note_run(_as_run(self.backlog.by_job[job_id].spec, slots, now))
         return self.schedule
+
+    def _first_batch_size(self) -> int:
+        """Every try reads every node, so the first is given enough jobs for the GPUs that may be idle."""
+        idle = max(0, self._gpu_count - len(self.attempts))
+        return max(2, 1 + idle // max(1, len(self.backlog.lines)))
 
     def has_place(self, job_id: int) -> bool:
         """Whether the last pass started the job, or found it a place that preemptible jobs are yielding."""
