@@ -26,11 +26,12 @@ SECTION = "clusters"  # ClusterSettings is read from this section.
 _SHORTEST_LEASE = 5
 _SMALLEST_LOG, _LARGEST_LOG = 1 << 10, 1 << 50
 
+file_name = "config.yaml"  # A controller of managed jobs reads its own client's copy instead.
 overrides: dict[str, Any] = {}  # These settings of `--config` win over the file, in this process alone.
 
 
 def config_path() -> str:
-    return os.path.join(home.home(), "config.yaml")
+    return os.path.join(home.home(), file_name)
 
 
 def read_section(name: str, type_: type[T]) -> T | None:

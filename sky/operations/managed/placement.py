@@ -5,7 +5,7 @@ A job is in one queue at a time. To move, it is withdrawn, which the cluster all
 
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 
 from msgspec import msgpack, structs
@@ -15,19 +15,27 @@ from sky.common.backoff import pauses
 from sky.model.cluster import Cluster
 from sky.model.errors import InvalidInputError, ResourcesUnavailableError, SkyError
 from sky.model.fit import why_never_fits
+from sky.model.host_names import is_among, names_on_head
 from sky.model.jobs import Job, ShellContext
 from sky.model.states import ClusterStatus, JobStatus
 from sky.model.task import Task
-from sky.operations.clusters.cost import spent_on
 from sky.operations.clusters.launch import launch
 from sky.operations.jobs.fit import demands_of
 from sky.operations.managed.host import read_settings
 from sky.operations.managed.journal import Journal
 from sky.operations.managed.places import AUTODOWN, ManagedPlace, candidates, places_of, running_clusters
-from sky.operations.managed.sharing import ClusterClaim, Provisioning, SharedClusters, is_provisioned, name_for_cluster
+from sky.operations.managed.sharing import (
+    BudgetSpentError,
+    ClusterClaim,
+    Provisioning,
+    SharedClusters,
+    SweepIsFullError,
+    is_provisioned,
+    name_for_cluster,
+)
 from sky.operations.managed.watch import confirm_submission
 from sky.protocol.messages import Cancel, GpuState, Jobs
-from sky.state.lookup import clusters_named, find_cluster, get_cluster
+from sky.state.lookup import find_cluster, get_cluster, live_clusters
 from sky.task.options import Launching
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 5.0, 300.0
@@ -35,17 +43,6 @@ _PLAN_SECONDS = 30
 _WATCH_SECONDS = 2.0  # A waiting job asks about its other places this often.
 _SITE_PATIENCE = 60  # A site has this long to grant an allocation, before machines are rented in its place.
 _LEAST_WALL_TIME = 600  # A job joins an allocation only if it has this much time left, or the job's time limit.
-_ALLOCATIONS_PER_SWEEP = 8
-# A cluster terminates a little before its budget is spent, and what is left is too little for another.
-_BUDGET_USED_UP = 0.85
-
-
-class BudgetSpentError(Exception):
-    """What is left of --max-cost is too little for another cluster."""
-
-
-class _SweepIsFullError(ResourcesUnavailableError):
-    """The sweep has all the clusters that it may have at a place, so this point waits for one of them."""
 
 
 class Placer:
@@ -78,14 +75,15 @@ class Placer:
                 if cluster := find_cluster(name):
                     return self._submit(name, ManagedPlace((cluster.offer,)), cluster.budget)
                 self._release(name)
-        self._release_unusable_spares()
+        # A spare that cannot run the task would count against the job's limit at its place, and be awaited for ever.
+        self._release_spares_but(cluster.name for cluster in running_clusters(self._task, self._queueing))
         deadline = time.monotonic() + 60 * read_settings().give_up_minutes
         delays = pauses(_FIRST_PAUSE, _LONGEST_PAUSE)
         while True:
             with shared.turn(journal):
                 try:
                     return self._try_each_place()
-                except _SweepIsFullError:
+                except SweepIsFullError:
                     deadline = time.monotonic() + 60 * read_settings().give_up_minutes
                     if journal.state.reason != (reason := "waits for machines that its sweep holds"):
                         journal.step(reason)
@@ -97,12 +95,10 @@ class Placer:
                     journal.step(f"no machines are available; trying again in {pause:.0f} s")
                     interruption.sleep(pause)
 
-    def _release_unusable_spares(self) -> None:
-        """Such a spare would count against the job's limit at its place, and the job would wait for it for ever."""
-        spares = self._journal.state.spares
-        usable = {cluster.name for cluster in running_clusters(self._task, self._queueing)} if spares else set()
-        for name in spares:
-            if name not in usable:
+    def _release_spares_but(self, kept: Iterable[str]) -> None:
+        names = set(kept) if self._journal.state.spares else set()
+        for name in self._journal.state.spares:
+            if name not in names:
                 self._release(name)
 
     def _try_each_place(self) -> None:
@@ -116,10 +112,10 @@ class Placer:
                 return self._try(place, may_wait=may_wait)
             except ResourcesUnavailableError as error:
                 refusals.append(error)
-                if not isinstance(error, _SweepIsFullError):
+                if not isinstance(error, SweepIsFullError):
                     self._journal.note(str(error))
-        if any(isinstance(error, _SweepIsFullError) for error in refusals):
-            raise _SweepIsFullError
+        if any(isinstance(error, SweepIsFullError) for error in refusals):
+            raise SweepIsFullError
         why = "\n".join(dict.fromkeys(map(str, refusals)))
         raise ResourcesUnavailableError(why or "Only paid machines fit, and this job was not allowed any.")
 
@@ -178,9 +174,9 @@ class Placer:
         if time.monotonic() < self._provision_at:
             return
         self._provision_at = time.monotonic() + next(self._provision_pauses)
-        for name in self._journal.state.spares:
-            if (spare := find_cluster(name)) is None or spare.status.is_off or spare.status == ClusterStatus.INIT:
-                self._release(name)
+        self._release_spares_but(
+            spare.name for spare in live_clusters() if not (spare.status.is_off or spare.status == ClusterStatus.INIT)
+        )
         held = list(filter(None, map(find_cluster, self._journal.state.spares)))
         has_site = here.offer.in_allocation or any(place.first.in_allocation for place in places)
         may_rent = not has_site or time.monotonic() - self._waits_since > _SITE_PATIENCE
@@ -196,7 +192,7 @@ class Placer:
                     self._provision(place)
                     if place.first.paid:
                         return
-            except _SweepIsFullError:
+            except SweepIsFullError:
                 pass
             except ResourcesUnavailableError as error:
                 self._journal.note(str(error))
@@ -257,7 +253,7 @@ class Placer:
         ]
         if not self._gpus_needed:
             return cluster.offer.is_pool or not others
-        free = [state for state in gpus if not (state.other or state.jobs)]
+        free = [state for state in gpus if not (state.other or state.jobs) and self._may_use(state.host, cluster)]
         promised = sum(claim.gpus for job_id, claim in others if job_id not in running)
         nodes = [
             structs.replace(cluster.offer.nodes[0], gpus=tuple(state.gpu for state in free if state.node == node))
@@ -265,6 +261,11 @@ class Placer:
         ]
         shapes = tuple(structs.replace(demand, cpus=0, memory_gib=0) for demand in self._demands)
         return len(free) - promised >= self._gpus_needed and not why_never_fits(shapes, self._task.num_nodes, nodes)
+
+    def _may_use(self, host: str, cluster: Cluster) -> bool:
+        wanted = names_on_head(self._queueing.hosts, cluster.offer.roster)
+        excluded = names_on_head(self._queueing.exclude_hosts, cluster.offer.roster)
+        return (not wanted or is_among(host, wanted)) and not is_among(host, excluded)
 
     @property
     def _gpus_needed(self) -> float:
@@ -291,34 +292,13 @@ class Placer:
         """Records a new cluster as a spare, and returns its name and its share of the budget."""
         journal, shared = self._journal, self._shared
         with shared.lock:
-            budget = None if place.first.is_pool else self._share_of_budget(place)
+            budget = None if place.first.is_pool else shared.share_of_budget(journal, place)
             name = name_for_cluster(journal, journal.state.clusters_made + 1)
             journal.record(spares=(*journal.state.spares, name), clusters_made=journal.state.clusters_made + 1)
             shared.provisioning[name] = Provisioning(place.first, budget)
         if not place.first.is_pool:
             shared.pass_turn(journal)  # The next point need not wait for these machines to boot.
         return name, budget
-
-    def _share_of_budget(self, place: ManagedPlace) -> float | None:
-        """Raises if the job's sweep may have no more clusters at this place."""
-        shared, limit = self._shared, self._order.max_cost
-        names = shared.held_by_sweep(self._journal)
-        held = [shared.provisioning.get(name) or find_cluster(name) for name in names]
-        most = self._order.queueing.max_parallel or (1 if place.first.paid else _ALLOCATIONS_PER_SWEEP)
-        most = min(most, shared.unfinished_in_sweep(self._journal))
-        if (free := most - sum(1 for cluster in held if cluster and place.has(cluster.offer))) <= 0:
-            raise _SweepIsFullError
-        if limit is None or not place.first.paid:
-            return None
-        # A cluster's cost reaches a journal only when it is released, which may be well after it has ended.
-        ended = (one for name in names - shared.provisioning.keys() for one in clusters_named(name) if one.ended_at)
-        spent = shared.spent_by_sweep(self._journal) + sum(map(spent_on, ended))
-        if spent and spent >= _BUDGET_USED_UP * limit:
-            raise BudgetSpentError(f"its budget of ${limit:.2f} is spent")
-        left = limit - spent - sum(cluster.budget or 0 for cluster in held if cluster)
-        if left <= (1 - _BUDGET_USED_UP) * limit / most:
-            raise _SweepIsFullError
-        return left / free
 
     # Submitting
 

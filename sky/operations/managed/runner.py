@@ -22,9 +22,9 @@ from sky.operations.clusters.cost import spent_on
 from sky.operations.clusters.teardown import down
 from sky.operations.managed.host import read_settings
 from sky.operations.managed.journal import Journal
-from sky.operations.managed.placement import BudgetSpentError, Placer
+from sky.operations.managed.placement import Placer
 from sky.operations.managed.places import region_of
-from sky.operations.managed.sharing import SharedClusters, is_provisioned
+from sky.operations.managed.sharing import BudgetSpentError, SharedClusters, is_provisioned
 from sky.operations.managed.watch import Loss, Watcher, confirm_submission
 from sky.operations.storage import delete_buckets_of_job
 from sky.protocol.messages import Cancel, Jobs

@@ -15,8 +15,7 @@ from sky.operations.managed.ending import conclude_order
 from sky.operations.managed.journal import ControllerFolder, Journal, Order, read_journal
 from sky.operations.managed.runner import ManagedJobRunner
 from sky.operations.managed.sharing import SharedClusters
-from sky.state import home
-from sky.state.config import config_path
+from sky.state import config, home
 from sky.state.upgrade import exit_if_upgraded
 
 _TICK_SECONDS = 0.05
@@ -87,7 +86,8 @@ class Controller:
             return False
         if order.config is not None:
             home.folder()
-            write_private(config_path(), order.config.encode())
+            config.file_name = f"config-{self._fingerprint}.yaml"  # Other clients' controllers share this home.
+            write_private(config.config_path(), order.config.encode())
         journals = []
         for job_id, point in enumerate(order.queueing.points() or ({},), first_job):
             journals.append(journal := Journal(order, job_id, f"{self._jobs_folder}/{job_id}", first_job))

@@ -13,13 +13,28 @@ from typing import NamedTuple
 
 from sky.common import interruption
 from sky.model.cluster import Cluster, Offer
+from sky.model.errors import ResourcesUnavailableError
 from sky.model.managed import ManagedStatus
+from sky.operations.clusters.cost import spent_on
 from sky.operations.managed.journal import Journal, Order
+from sky.operations.managed.places import ManagedPlace
 from sky.operations.managed.watch import ClusterLink
+from sky.state.lookup import clusters_named, find_cluster
 
 _PROVISIONED = re.compile(r"job\d+-[0-9a-f]{1,4}-\d+")
 _CANCEL_CHECK_SECONDS = 1.0
 _HAND_ON_SECONDS = 10
+_ALLOCATIONS_PER_SWEEP = 8
+# A cluster terminates a little before its budget is spent, and what is left is too little for another.
+_BUDGET_USED_UP = 0.85
+
+
+class BudgetSpentError(Exception):
+    """What is left of --max-cost is too little for another cluster."""
+
+
+class SweepIsFullError(ResourcesUnavailableError):
+    """The sweep has all the clusters that it may have at a place, so this point waits for one of them."""
 
 
 def name_for_cluster(journal: Journal, number: int) -> str:
@@ -94,11 +109,26 @@ class SharedClusters:
             held = {name for other in self._holders if other.order is journal.order for name in other.clusters}
         return set(filter(is_provisioned, held))
 
-    def spent_by_sweep(self, journal: Journal) -> float:
-        return sum(other.state.cost for other in self._sweeps[journal.order.token])
-
-    def unfinished_in_sweep(self, journal: Journal) -> int:
-        return sum(other.state.outcome is None for other in self._sweeps[journal.order.token])
+    def share_of_budget(self, journal: Journal, place: ManagedPlace) -> float | None:
+        """Returns what a new cluster may cost. Raises if the job's sweep may have no more clusters at this place."""
+        order, names = journal.order, self.held_by_sweep(journal)
+        points = [other.state for other in self._sweeps[order.token]]
+        held = [self.provisioning.get(name) or find_cluster(name) for name in names]
+        most = order.queueing.max_parallel or (1 if place.first.paid else _ALLOCATIONS_PER_SWEEP)
+        most = min(most, sum(point.outcome is None for point in points))
+        if (free := most - sum(1 for cluster in held if cluster and place.has(cluster.offer))) <= 0:
+            raise SweepIsFullError
+        if (limit := order.max_cost) is None or not place.first.paid:
+            return None
+        # A cluster's cost reaches a journal only when it is released, which may be well after it has ended.
+        ended = (one for name in names - self.provisioning.keys() for one in clusters_named(name) if one.ended_at)
+        spent = sum(point.cost for point in points) + sum(map(spent_on, ended))
+        if spent and spent >= _BUDGET_USED_UP * limit:
+            raise BudgetSpentError(f"its budget of ${limit:.2f} is spent")
+        left = limit - spent - sum(cluster.budget or 0 for cluster in held if cluster)
+        if left <= (1 - _BUDGET_USED_UP) * limit / most:
+            raise SweepIsFullError
+        return left / free
 
     def await_successor(self, journal: Journal, name: str) -> None:
         """Gives the points of the job's sweep that still need machines a moment to take this cluster over."""

@@ -14,7 +14,9 @@ from sky.agent.head.queue import Queue
 from sky.agent.layout import NodeFolder
 from sky.agent.worker.lifecycle import stop
 from sky.model.cluster import Host, Offer, Rental, RosterEntry
+from sky.model.demand import Capacity
 from sky.model.errors import HostUnreachableError, ResourcesUnavailableError
+from sky.model.gpus import Gpu, GpuUsage
 from sky.model.jobs import JobSpec
 from sky.model.managed import ManagedStatus
 from sky.model.reporter import Reporter
@@ -24,13 +26,15 @@ from sky.model.task import Pipeline, Task
 from sky.operations.clusters import launch as launching
 from sky.operations.clusters.plan import plan
 from sky.operations.managed import controller, placement, runner, service, watch
+from sky.operations.managed.host import read_settings
 from sky.operations.managed.journal import VARIABLE, ControllerFolder, Journal, Order
 from sky.operations.managed.placement import Placer
 from sky.operations.managed.places import ManagedPlace, candidates
 from sky.operations.managed.runner import ManagedJobRunner
 from sky.operations.managed.sharing import SharedClusters
 from sky.operations.managed.submit import submit
-from sky.protocol.messages import ListJobs, Submit
+from sky.protocol.messages import GpuState, ListJobs, Submit
+from sky.state import config
 from sky.state.clusters import add_cluster, change_cluster, remove_cluster
 from sky.state.lookup import live_clusters
 from sky.task.options import Launching, Queueing
@@ -229,8 +233,7 @@ def test_a_sweeps_budget_counts_a_cluster_that_has_ended_but_is_not_yet_released
     journals, shared = [Journal(order, job_id, f"{order.folder}/job", 1) for job_id in (1, 2)], SharedClusters()
     journals[0].record(cluster=cluster.name)
     shared.add(order, journals)
-    placer = ManagedJobRunner(journals[1], shared)._placer()
-    assert placer._share_of_budget(ManagedPlace((cluster.offer,))) == (20 - 12) / 2
+    assert shared.share_of_budget(journals[1], ManagedPlace((cluster.offer,))) == (20 - 12) / 2
 
 
 def test_a_job_that_names_a_host_rents_nothing_and_a_wrong_name_is_refused(order, monkeypatch):
@@ -269,3 +272,27 @@ def test_a_job_whose_release_fails_unexpectedly_tries_again_by_itself(order, tmp
     service._run(ManagedJobRunner(journal, shared), journal)
     assert (journal.state.status, journal.clusters) == (ManagedStatus.SUCCEEDED, ())
     assert "no space" in (tmp_path / "job/notes").read_text()
+
+
+def test_another_clients_settings_do_not_replace_those_that_a_controller_reads(order, monkeypatch):
+    monkeypatch.setattr(config, "file_name", config.file_name)
+    ours = structs.replace(order, config="jobs: {give_up_minutes: 7}")
+    folder = ControllerFolder(order.folder)
+    folder.make()
+    Path(folder.order(1)).write_text(ours.encode())
+    assert service.Controller(folder, ours.fingerprint(), 1, f"{order.folder}/jobs")._take(1)
+    Path(os.environ["SKY_HOME"], "config.yaml").write_text("jobs: {give_up_minutes: 9}")
+    assert read_settings().give_up_minutes == 7
+
+
+@pytest.mark.parametrize(
+    ("choice", "is_free"),
+    [({}, True), ({"hosts": ("b",)}, True), ({"hosts": ("a",)}, False), ({"exclude_hosts": ("b",)}, False)],
+)
+def test_a_gpu_on_a_host_that_the_job_may_not_use_is_not_free_for_it(order, choice, is_free):
+    gpu = Gpu(id="0", type="1080", selector="0")
+    task = structs.replace(TASK, resources=(Resources(gpus=1),))
+    placer = started(structs.replace(order, tasks=(task,), queueing=Queueing(**choice)))[1]._placer()
+    cluster = SimpleNamespace(name="lab", offer=Offer(infra="ssh/lab", nodes=(Capacity(cpus=4, memory_gib=8),)))
+    states = [GpuState(0, gpu, GpuUsage(), jobs=(3,), host="a"), GpuState(1, gpu, GpuUsage(), host="b")]
+    assert placer._is_free(cluster, states) == is_free
