@@ -20,7 +20,7 @@ from sky.model.gpus import Gpu, GpuUsage
 from sky.model.jobs import JobSpec
 from sky.model.managed import ManagedStatus
 from sky.model.reporter import Reporter
-from sky.model.resources import Infra, Resources
+from sky.model.resources import Accelerator, Infra, Resources
 from sky.model.states import ClusterStatus
 from sky.model.task import Pipeline, Task
 from sky.operations.clusters import launch as launching
@@ -291,7 +291,7 @@ def test_another_clients_settings_do_not_replace_those_that_a_controller_reads(o
 )
 def test_a_gpu_on_a_host_that_the_job_may_not_use_is_not_free_for_it(order, choice, is_free):
     gpu = Gpu(id="0", type="1080", selector="0")
-    task = structs.replace(TASK, resources=(Resources(gpus=1),))
+    task = structs.replace(TASK, resources=(Resources(accelerator=Accelerator()),))
     placer = started(structs.replace(order, tasks=(task,), queueing=Queueing(**choice)))[1]._placer()
     cluster = SimpleNamespace(name="lab", offer=Offer(infra="ssh/lab", nodes=(Capacity(cpus=4, memory_gib=8),)))
     states = [GpuState(0, gpu, GpuUsage(), jobs=(3,), host="a"), GpuState(1, gpu, GpuUsage(), host="b")]
