@@ -20,6 +20,7 @@ from msgspec import DecodeError, Struct, json
 from sky.agent.layout import NodeFolder
 from sky.agent.messages import Outcome, RankId, RankProgress
 from sky.common.atomic import write_private
+from sky.common.file_locks import try_lock
 from sky.model.jobs import GRACE_SECONDS, NOTES, JobUsage, stream_name
 
 _RECORD_SIZE = 1024
@@ -105,9 +106,7 @@ def write_pid(descriptor: int, pid: int) -> None:
 
 def living_pid(descriptor: int) -> int | None:
     """Returns the pid of the process that has this liveness file locked, or None if none has."""
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
+    if not try_lock(descriptor, shared=True):
         with suppress(ValueError):
             return int(os.pread(descriptor, PID_WIDTH, 0))
     return None

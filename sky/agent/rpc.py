@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 from msgspec import msgpack
 
@@ -149,56 +149,67 @@ def _printable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-class _SlowWork:
-    """Work during which a caller needs heartbeats. Most ends at once, so it gets a thread only once it proves slow."""
-
-    _unwatched: ClassVar[set["_SlowWork"]] = set()
-    _has_watcher = False
-    _lock = threading.Lock()
+class _Heartbeats:
+    """Sends heartbeats on one wire, from the time that `run` is called until `stop` is."""
 
     def __init__(self, wire: Wire) -> None:
-        self._wire, self._sending, self._is_finished = wire, threading.Lock(), False
-        with _SlowWork._lock:
-            if not _SlowWork._has_watcher:
-                spawn(_SlowWork._watch)
-                _SlowWork._has_watcher = True
-            _SlowWork._unwatched.add(self)
+        self._wire, self._sending, self._is_stopped = wire, threading.Lock(), False
 
-    def finish(self) -> None:
-        with _SlowWork._lock:
-            _SlowWork._unwatched.discard(self)
-        with self._sending:
-            self._is_finished = True
-
-    @staticmethod
-    def _watch() -> None:
-        time.sleep(_WATCH_SECONDS)
-        with _SlowWork._lock:
-            slow = list(_SlowWork._unwatched)
-            _SlowWork._unwatched.clear()
-            _SlowWork._has_watcher = False
-        for work in slow:
-            spawn(work._beat)
-
-    def _beat(self) -> None:
+    def run(self) -> None:
         time.sleep(HEARTBEAT_SECONDS - _WATCH_SECONDS)
         with suppress(HostUnreachableError):
             while True:
                 with self._sending:
-                    if self._is_finished:
+                    if self._is_stopped:
                         return
                     self._wire.send(Heartbeat())
                 time.sleep(HEARTBEAT_SECONDS)
+
+    def stop(self) -> None:
+        with self._sending:
+            self._is_stopped = True
+
+
+class _SlowWorkWatcher:
+    """Gives heartbeats a thread only once their work proves slow, since most work ends at once."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._waiting: set[_Heartbeats] = set()
+        self._is_watching = False
+
+    def add(self, beats: _Heartbeats) -> None:
+        with self._lock:
+            if not self._is_watching:
+                spawn(self._watch)
+                self._is_watching = True
+            self._waiting.add(beats)
+
+    def discard(self, beats: _Heartbeats) -> None:
+        with self._lock:
+            self._waiting.discard(beats)
+
+    def _watch(self) -> None:
+        time.sleep(_WATCH_SECONDS)
+        with self._lock:
+            slow, self._waiting, self._is_watching = self._waiting, set(), False
+        for beats in slow:
+            spawn(beats.run)
+
+
+_slow_work = _SlowWorkWatcher()
 
 
 @contextmanager
 def heartbeats(wire: Wire) -> Iterator[None]:
     """Keeps the caller waiting through slow work that sends nothing itself."""
-    work = _SlowWork(wire)
+    beats = _Heartbeats(wire)
+    _slow_work.add(beats)
     try:
         yield
     finally:
-        work.finish()
+        _slow_work.discard(beats)
+        beats.stop()
 
 
 class Peer:

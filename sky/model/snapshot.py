@@ -102,7 +102,7 @@ def stamp(status: os.stat_result) -> int:
     return hash((status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_mode))
 
 
-def settled_stamp(status: os.stat_result, read_at_ns: int) -> int:
+def trusted_stamp(status: os.stat_result, read_at_ns: int) -> int:
     """Returns the stamp, or UNTRUSTED_STAMP if a second edit could still fall in the same clock tick."""
     whole_seconds = status.st_ctime_ns % 10**9 == 0
     tick = 2 * 10**9 if whole_seconds else 30 * 10**6

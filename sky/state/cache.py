@@ -8,7 +8,7 @@ from typing import Generic, Self, TypeVar
 import msgspec
 
 from sky.common.atomic import write_private
-from sky.model.snapshot import digest_of, settled_stamp, stamp
+from sky.model.snapshot import digest_of, stamp, trusted_stamp
 from sky.state.home import folder, home
 
 T = TypeVar("T")
@@ -46,7 +46,7 @@ class CacheFile(Generic[T]):
 def stamp_to_keep(path: bytes, read_at_ns: int) -> int:
     """Returns the stamp to store beside a value that was computed from this file."""
     try:
-        return settled_stamp(os.stat(path), read_at_ns)
+        return trusted_stamp(os.stat(path), read_at_ns)
     except OSError:
         return ABSENT
 

@@ -62,7 +62,7 @@ def _move_in(url: str, arrivals: bytes, folder: bytes, ledger_file: str) -> None
             conflicts.append(target_parent)
         for name in names:
             source, target = os.path.join(parent, name), os.path.join(target_parent, name)
-            found = entries.look(target)
+            found = entries.status_of(target)
             if found is None or (stat.S_ISREG(found.st_mode) and _version(found) in ledger.get(target, ())):
                 moves[source] = target
                 ledger[target] = [_version(status) for status in (found, os.lstat(source)) if status]

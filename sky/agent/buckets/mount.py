@@ -5,7 +5,6 @@ run/bucket-KEY        locked while its supervisor lives; holds the supervisor's 
 """
 
 import base64
-import fcntl
 import glob
 import os
 import re
@@ -20,6 +19,7 @@ from msgspec import DecodeError, Struct, json
 
 from sky.agent import processes, rank_files
 from sky.agent.layout import NodeFolder
+from sky.common.file_locks import try_lock
 from sky.model.errors import SkyError
 from sky.model.snapshot import digest_of
 
@@ -68,9 +68,7 @@ class MountedBucket:
     def running(self) -> tuple[psutil.Process, BucketAccess] | None:
         """Returns the mount's supervisor and how to reach its rclone, if the supervisor lives."""
         with suppress(OSError, ValueError, DecodeError, psutil.Error), open(self.liveness_file, "rb") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            except BlockingIOError:
+            if not try_lock(file, shared=True):
                 return psutil.Process(int(file.read(rank_files.PID_WIDTH))), json.decode(file.read(), type=BucketAccess)
         return None
 

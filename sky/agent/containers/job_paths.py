@@ -22,9 +22,8 @@ def path_on_host(node: NodeFolder, path: bytes) -> bytes:
             break
     if _matches(os.fsdecode(expanded)):
         return expanded
-    for stamp in sorted(glob.glob(f"{glob.escape(node.cluster)}/containers/*/{UNPACKED_FILE}"), key=os.path.getmtime)[
-        ::-1
-    ]:
+    stamps = glob.glob(f"{glob.escape(node.cluster)}/containers/*/{UNPACKED_FILE}")
+    for stamp in sorted(stamps, key=os.path.getmtime, reverse=True):
         inside = os.fsdecode(disk.read(stamp)) + text[1:] if text.startswith("~") else text
         for name in ("root", "changes"):
             with suppress(OSError):

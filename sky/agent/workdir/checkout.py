@@ -12,7 +12,7 @@ from msgspec import Struct
 from sky.agent.workdir import disk, entries
 from sky.agent.workdir.entries import Placed
 from sky.agent.workdir.store import Store
-from sky.model.snapshot import UNTRUSTED_STAMP, Entry, Manifest, settled_stamp, stamp
+from sky.model.snapshot import UNTRUSTED_STAMP, Entry, Manifest, stamp, trusted_stamp
 
 _REMEMBERED_SUBMISSIONS = 32
 
@@ -43,17 +43,17 @@ class CheckoutPlan:
 
 
 class _StatusCache:
-    """Looks at each path once, and never through a link that has taken a folder's place."""
+    """Reads each path's status once, and never through a link that has taken a folder's place."""
 
     def __init__(self, root: bytes) -> None:
         self._root = root
         self._seen: dict[bytes, os.stat_result | None] = {}
 
-    def look(self, path: bytes) -> os.stat_result | None:
+    def get(self, path: bytes) -> os.stat_result | None:
         if path not in self._seen:
             parent = path.rpartition(b"/")[0]
-            reachable = not parent or entries.is_folder(self.look(parent))
-            self._seen[path] = entries.look(self._root + path) if reachable else None
+            reachable = not parent or entries.is_folder(self.get(parent))
+            self._seen[path] = entries.status_of(self._root + path) if reachable else None
             if (status := self._seen[path]) and entries.is_folder(status) and status.st_mode & 0o500 != 0o500:
                 disk.grant(self._root + path, 0o500)
         return self._seen[path]
@@ -99,8 +99,8 @@ class Checkout:
 
     def placed(self) -> dict[bytes, Placed]:
         """Returns what sky wrote here, by path. Jobs may have changed it since."""
-        status = entries.look(os.fsencode(self._ledger_path))
-        ledger_stamp = settled_stamp(status, time.time_ns()) if status else UNTRUSTED_STAMP
+        status = entries.status_of(os.fsencode(self._ledger_path))
+        ledger_stamp = trusted_stamp(status, time.time_ns()) if status else UNTRUSTED_STAMP
         if ledger_stamp == UNTRUSTED_STAMP or ledger_stamp != self._placed_stamp:
             ledger = disk.load(self._ledger_path, _Ledger)
             self._placed = {placed.entry.path: placed for placed in ledger.planned + ledger.placed}
@@ -165,7 +165,7 @@ class Checkout:
                 removed.add(path)
                 plan.removals.append(path)
         for entry in manifest.entries:
-            self._plan_entry(plan, entry, None if entry.path in removed else statuses.look(entry.path), now_ns)
+            self._plan_entry(plan, entry, None if entry.path in removed else statuses.get(entry.path), now_ns)
         return plan
 
     def apply(self, plan: CheckoutPlan, used_until_ns: int = 0) -> None:
@@ -205,7 +205,7 @@ class Checkout:
         with disk.writable(os.path.dirname(path)):
             if entry.kind == "folder":
                 disk.grant(path, 0o700)
-                if entries.is_folder(entries.look(cache := os.path.join(path, entries.BYTECODE_FOLDER))):
+                if entries.is_folder(entries.status_of(cache := os.path.join(path, entries.BYTECODE_FOLDER))):
                     disk.remove_tree(os.fsdecode(cache))
                 with suppress(OSError):  # A result has landed in it since the plan was made.
                     os.rmdir(path)
@@ -217,7 +217,7 @@ class Checkout:
         """Chooses the time of each file to be written: the user's, unless `make` could then miss the change."""
         files = [write.entry for write in plan.writes if write.entry.kind == "file"]
         for entry in files:
-            old = entries.look(self._root + entry.path) if entry.path in plan.ours else None
+            old = entries.status_of(self._root + entry.path) if entry.path in plan.ours else None
             if old and entry.mtime_ns <= max(used_until_ns, old.st_mtime_ns):
                 return self._present_times([*(it for it in files if it.path in plan.ours), *plan.touched])
         return {entry.path: entry.mtime_ns for entry in files}
@@ -232,18 +232,18 @@ class Checkout:
     def _survey(self, statuses: _StatusCache, now_ns: int) -> dict[bytes, Placed]:
         ledger = disk.load(self._ledger_path, _Ledger)
         for parent in {placed.entry.path.rpartition(b"/")[0] for placed in ledger.planned}:
-            if not parent or entries.is_folder(statuses.look(parent)):
+            if not parent or entries.is_folder(statuses.get(parent)):
                 disk.remove(os.path.join(self._root, parent, entries.PARTIAL))
         ours: dict[bytes, Placed] = {}
         for placed in ledger.placed + ledger.planned:
             path = placed.entry.path
-            status = statuses.look(path)
+            status = statuses.get(path)
             if status is None or path in ours:
                 continue
             if stamp(status) == placed.stamp:
                 ours[path] = placed
             elif entries.matches(placed.entry, self._root + path, status):
-                ours[path] = Placed(placed.entry, settled_stamp(status, now_ns), placed.adopted)
+                ours[path] = Placed(placed.entry, trusted_stamp(status, now_ns), placed.adopted)
         return ours
 
     def _plan_entry(self, plan: CheckoutPlan, entry: Entry, status: os.stat_result | None, now_ns: int) -> None:
@@ -265,7 +265,7 @@ class Checkout:
         elif entry.kind == "file" and (status.st_mode ^ entry.mode) & 0o100:
             plan.writes.append(Placed(entry, UNTRUSTED_STAMP, adopted=True))
         else:
-            plan.kept[path] = Placed(entry, settled_stamp(status, now_ns), adopted=True)
+            plan.kept[path] = Placed(entry, trusted_stamp(status, now_ns), adopted=True)
 
     def _save(self, ledger: _Ledger) -> None:
         disk.replace(self._ledger_path, msgspec.msgpack.encode(ledger))

@@ -25,7 +25,7 @@ def is_database(path: bytes, status: os.stat_result) -> bool:
 
 
 def is_journal(path: bytes) -> bool:
-    return path.endswith(JOURNAL_ENDINGS) and _has_whole_pages(entries.look(path.rpartition(b"-")[0]))
+    return path.endswith(JOURNAL_ENDINGS) and _has_whole_pages(entries.status_of(path.rpartition(b"-")[0]))
 
 
 def journal_endings(path: bytes) -> Iterator[bytes]:

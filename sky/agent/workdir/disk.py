@@ -1,7 +1,6 @@
 """Locks and writes that hold up under threads, several hosts and a loss of power."""
 
 import ctypes
-import fcntl
 import os
 import stat
 import threading
@@ -12,6 +11,7 @@ from typing import IO, AnyStr, TypeVar
 
 import msgspec
 
+from sky.common.file_locks import try_lock
 from sky.model.errors import SkyError
 from sky.model.snapshot import printable
 
@@ -35,7 +35,7 @@ class Lock:
     def held(self) -> Iterator[None]:
         # Every job takes this lock twice, and the filelock package would add a tenth to a short job's cost.
         with self._threads, self._open() as file:
-            while not _try_lock(file):
+            while not try_lock(file):  # On NFS, the kernel would retry a waiting lock only after long pauses.
                 time.sleep(0.005)
             refresh(*self._folders)
             yield
@@ -46,15 +46,6 @@ class Lock:
         except FileNotFoundError:
             os.makedirs(self._folders[0], exist_ok=True)
             return open(self._path, "ab", buffering=0)
-
-
-def _try_lock(file: IO[bytes]) -> bool:
-    """A lock that is waited for in the kernel would be retried only after long pauses on NFS."""
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
 
 
 def refresh(*folders: str | bytes) -> None:

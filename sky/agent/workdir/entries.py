@@ -32,7 +32,8 @@ class Placed(Struct, frozen=True, array_like=True, gc=False):
         return stamp(status) == self.stamp or matches(self.entry, path, status)
 
 
-def look(path: bytes) -> os.stat_result | None:
+def status_of(path: bytes) -> os.stat_result | None:
+    """Returns the status of a path without following a link, or None if nothing is there."""
     try:
         return os.lstat(path)
     except (FileNotFoundError, NotADirectoryError):
@@ -96,7 +97,7 @@ def _put(entry: Entry, path: bytes, store: Store, mtime_ns: int | None) -> None:
         disk.remove(path)
         os.mkdir(path, entry.mode | 0o700)
         return
-    old = look(path)
+    old = status_of(path)
     if mtime_ns is None:
         mtime_ns = 0 if old else entry.mtime_ns
     partial = path[: path.rfind(b"/") + 1] + PARTIAL

@@ -56,7 +56,7 @@ class _Merge:
 
     def run(self) -> None:
         # After an earlier run, it is a link into the shared folder.
-        if entries.is_folder(entries.look(self._own)):
+        if entries.is_folder(entries.status_of(self._own)):
             self._empty(b"")
             with suppress(OSError):
                 os.rmdir(self._own)
@@ -82,7 +82,7 @@ class _Merge:
                 if self._is_free(path):
                     os.rename(source, destination)  # It cannot replace a file, or a folder that holds any.
                     return True
-                if not entries.is_folder(entries.look(destination)):
+                if not entries.is_folder(entries.status_of(destination)):
                     return False
             self._empty(path)
             with suppress(OSError):
@@ -97,7 +97,7 @@ class _Merge:
 
     def _move_file(self, path: bytes, status: os.stat_result) -> bool:
         source, destination = os.path.join(self._own, path), os.path.join(self._shared, path)
-        there = entries.look(destination)
+        there = entries.status_of(destination)
         if there and os.path.samestat(there, status) and self._make_parents(path):
             os.unlink(source)  # A move was cut short between its two steps.
         elif not self._is_free(path):
@@ -128,10 +128,10 @@ class _Merge:
         folder = os.path.join(self._shared, parent)
         with suppress(FileExistsError):
             os.mkdir(folder, os.stat(os.path.join(self._own, parent)).st_mode & 0o777 | 0o700)
-        return entries.is_folder(entries.look(folder))
+        return entries.is_folder(entries.status_of(folder))
 
     def _link_back(self, own: bytes, shared: bytes, path: bytes) -> None:
-        status = entries.look(own)
+        status = entries.status_of(own)
         if status is None:
             with suppress(OSError):  # The job made its folder read-only.
                 os.symlink(shared, own)

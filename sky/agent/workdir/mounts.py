@@ -139,7 +139,7 @@ def _plan(
     conflicts, exposed = [], []
     for entry in wanted:
         path = os.path.join(folder, entry.path)
-        status = None if os.path.dirname(path) in writes else entries.look(path)
+        status = None if os.path.dirname(path) in writes else entries.status_of(path)
         if status is None:
             writes[path] = entry
             continue

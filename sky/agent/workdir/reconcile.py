@@ -20,7 +20,7 @@ from msgspec import Struct, structs
 
 from sky.agent.workdir import databases, disk, entries, open_files
 from sky.agent.workdir.side import Side, files_below
-from sky.model.snapshot import UNTRUSTED_STAMP, settled_stamp
+from sky.model.snapshot import UNTRUSTED_STAMP, trusted_stamp
 
 _ABSENT = 0
 _NO_HARD_LINK = (errno.EPERM, errno.EXDEV, errno.EMLINK, errno.EOPNOTSUPP, errno.ENOSYS)
@@ -90,7 +90,7 @@ class Reconciliation:
     def _folder(self, path: bytes, old: FolderListing, *, on_shared: bool, on_copy: bool) -> FolderListing:
         shared = self._shared.folder_status(path) if on_shared else None
         copy = self._copy.folder_status(path) if on_copy else None
-        stamps = [settled_stamp(status, self._started_ns) if status else _ABSENT for status in (shared, copy)]
+        stamps = [trusted_stamp(status, self._started_ns) if status else _ABSENT for status in (shared, copy)]
         is_unchanged = stamps == [old.shared_stamp, old.copy_stamp] and UNTRUSTED_STAMP not in stamps
         if is_unchanged and path not in self._edited_folders:
             with suppress(OSError):  # The full comparison below deals with a child that cannot be read.
@@ -130,8 +130,8 @@ class Reconciliation:
             folder.new.stranded.append(name)
 
     def _name(self, folder: _FolderPass, path: bytes, name: bytes) -> None:
-        shared = entries.look(self._shared.root + path) if folder.shared else None
-        copy = entries.look(self._copy.root + path) if folder.copy else None
+        shared = entries.status_of(self._shared.root + path) if folder.shared else None
+        copy = entries.status_of(self._copy.root + path) if folder.copy else None
         if databases.is_journal(self._shared.root + path) or databases.is_journal(self._copy.root + path):
             return
         if self._shared.link_target(path, shared) == self._copy.link_prefix + path:
@@ -201,7 +201,7 @@ class Reconciliation:
             folder.new.folders[name] = self._folder(path, FolderListing(), on_shared=True, on_copy=True)
             return
         new = folder.new.folders[name] = self._folder(path, old, on_shared=on_shared, on_copy=on_copy)
-        new.is_on_both_sides = not rival and entries.is_folder(entries.look(other.root + path))
+        new.is_on_both_sides = not rival and entries.is_folder(entries.status_of(other.root + path))
         if was_deleted and not is_code and not os.listdir(holder.root + path):
             with disk.writable(os.path.dirname(holder.root + path)):
                 os.rmdir(holder.root + path)
@@ -325,11 +325,11 @@ class Reconciliation:
         original = target.removeprefix(owner.link_prefix)
         if original in (target, path) or not os.path.isfile(source := owner.root + original):
             return status
-        was_copied = side.link_target(original, entries.look(side.root + original)) == target
+        was_copied = side.link_target(original, entries.status_of(side.root + original)) == target
         for ending in (*databases.journal_endings(source), b""):
             self._place(os.path.realpath(source) + ending, side.root + path + ending, as_copy=was_copied)
         # The owner may have been given the stray link already.
-        if owner.link_target(path, entries.look(owner.root + path)) == target:
+        if owner.link_target(path, entries.status_of(owner.root + path)) == target:
             owner.remove(path)
         self.needs_another_pass = True
         return os.lstat(side.root + path)

@@ -64,7 +64,7 @@ class RewrittenFiles:
 
     def _is_rewritten(self, entry: Entry) -> bool:
         full = self._root + entry.path
-        status, placed = entries.look(full), self._shared.placed().get(entry.path)
+        status, placed = entries.status_of(full), self._shared.placed().get(entry.path)
         if status is None or not stat.S_ISREG(status.st_mode) or entries.is_source(entry):
             return False
         if os.path.realpath(full) != os.path.join(os.path.realpath(self._root), entry.path):

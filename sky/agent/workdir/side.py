@@ -49,7 +49,7 @@ class Side:
         """Makes a folder and its parents. It fails if a file or a link stands in the place of one."""
         if path:
             self.make_folder(parent := os.path.dirname(path), model)
-            if not entries.is_folder(entries.look(self.root + path)):
+            if not entries.is_folder(entries.status_of(self.root + path)):
                 with disk.writable(self.root + parent):
                     os.mkdir(self.root + path, os.stat(model.root + path).st_mode & 0o777 | 0o700)
 

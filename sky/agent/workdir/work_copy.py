@@ -15,7 +15,7 @@ from sky.agent.workdir.reconcile import FolderListing, Reconciliation
 from sky.agent.workdir.rewritten import RewrittenFiles
 from sky.agent.workdir.side import Side
 from sky.agent.workdir.store import Store
-from sky.model.snapshot import UNTRUSTED_STAMP, name_some, printable, settled_stamp
+from sky.model.snapshot import UNTRUSTED_STAMP, name_some, printable, trusted_stamp
 
 _MOST_PASSES = 3  # A database that was renamed in an idle copy takes this many passes to reach the work folder.
 
@@ -39,13 +39,13 @@ class WorkCopy:
         self._state, self._state_stamp = _State(), UNTRUSTED_STAMP
 
     def exists(self) -> bool:
-        return entries.is_folder(entries.look(os.fsencode(self.path)))
+        return entries.is_folder(entries.status_of(os.fsencode(self.path)))
 
     def mark_used(self) -> None:
         disk.replace(os.path.join(self.records, "used"), b"", durable=False)
 
     def idle_seconds(self) -> float:
-        status = entries.look(os.fsencode(os.path.join(self.records, "used")))
+        status = entries.status_of(os.fsencode(os.path.join(self.records, "used")))
         return time.time() - (status.st_mtime if status else 0)
 
     def reconcile(
@@ -75,7 +75,7 @@ class WorkCopy:
         """Returns the compiled programs that all folders share, and that were written in place after `since_ns`."""
         found = []
         for path, mtime_ns in self._load().listing.program_times():
-            status = entries.look(os.path.join(os.fsencode(self.path), path))
+            status = entries.status_of(os.path.join(os.fsencode(self.path), path))
             if status and status.st_mtime_ns != mtime_ns and status.st_mtime_ns > since_ns:
                 found.append(path)
         return sorted(found)
@@ -128,7 +128,7 @@ class WorkCopy:
     def _files(self, path: bytes) -> Iterator[bytes]:
         """Yields every file and link at or below `path`, apart from bytecode and the contents of mounts."""
         full = os.path.join(os.fsencode(self.path), path)
-        status = entries.look(full)
+        status = entries.status_of(full)
         if status and not entries.is_folder(status):
             yield path
         elif status and os.path.basename(path) != entries.BYTECODE_FOLDER and not os.path.ismount(full):
@@ -138,7 +138,7 @@ class WorkCopy:
 
     def _is_only_here(self, path: bytes) -> bool:
         full = os.path.join(os.fsencode(self.path), path)
-        status, shared = os.lstat(full), entries.look(os.path.join(os.fsencode(self._shared.path), path))
+        status, shared = os.lstat(full), entries.status_of(os.path.join(os.fsencode(self._shared.path), path))
         if shared and shared.st_ino == status.st_ino:
             return False
         if os.path.islink(full) and os.readlink(full) == os.path.join(os.fsencode(self._origin), path):
@@ -151,8 +151,8 @@ class WorkCopy:
             keep(os.path.join(os.fsencode(self.path), path), os.fsencode(self._kept), path)
 
     def _load(self) -> _State:
-        status = entries.look(os.fsencode(self._state_path))
-        state_stamp = settled_stamp(status, time.time_ns()) if status else UNTRUSTED_STAMP
+        status = entries.status_of(os.fsencode(self._state_path))
+        state_stamp = trusted_stamp(status, time.time_ns()) if status else UNTRUSTED_STAMP
         if state_stamp == UNTRUSTED_STAMP or state_stamp != self._state_stamp:
             self._state, self._state_stamp = disk.load(self._state_path, _State), state_stamp
         return self._state
@@ -164,14 +164,14 @@ class WorkCopy:
 def keep(source: bytes, folder: bytes, path: bytes) -> None:
     """Gives a file a second name, at `path` under `folder`. An earlier file there gets a name ending in `~`."""
     destination = os.path.join(folder, path)
-    there = entries.look(destination)
+    there = entries.status_of(destination)
     if there and os.path.samestat(there, os.lstat(source)):
         return
     place = folder
     for name in path.split(b"/"):
         os.makedirs(place, exist_ok=True)
         place = os.path.join(place, name)
-        if (status := entries.look(place)) and (place == destination or not entries.is_folder(status)):
+        if (status := entries.status_of(place)) and (place == destination or not entries.is_folder(status)):
             os.rename(place, b"%s.%d~" % (place, status.st_ino))
     try:
         os.link(source, destination, follow_symlinks=False)

@@ -11,6 +11,7 @@ from msgspec import Struct
 from sky.agent.messages import MustWaitError
 from sky.agent.workdir import disk, entries, legacy_folder, open_files
 from sky.agent.workdir.checkout import Checkout, CheckoutPlan
+from sky.agent.workdir.copies import Copies
 from sky.agent.workdir.holds import FolderHold, Holds
 from sky.agent.workdir.other_hosts import OtherHosts
 from sky.agent.workdir.rewritten import RewrittenFiles
@@ -54,19 +55,15 @@ class WorkFolder:
     def __init__(self, cluster_folder: str, store: Store) -> None:
         self._cluster_folder = os.path.abspath(cluster_folder)
         self.path = os.path.join(self._cluster_folder, _SHARED)
-        self.copies_folder = os.path.join(self._cluster_folder, "job-workdirs")
         self.records = os.path.join(self._cluster_folder, "workdir-records")
-        # Links in copies reach the work folder through this folder, which works in a private view too.
-        self.origin = os.path.join(self.records, "origin")
         self._holds = Holds(os.path.join(self.records, "holders"))
-        self._copy_records = os.path.join(self.records, "copies")
-        self._trash = os.path.join(self.records, "trash")
         self._versions_path = os.path.join(self.records, "versions")
         self._store = store
         self._shared = Checkout(self.path, self.records, store)
         self._rewritten = RewrittenFiles(self._shared, self.records)
         self._other_hosts = OtherHosts(self._shared, self.records)
-        self._known_copies: dict[str, WorkCopy] = {}
+        self._copies = Copies(self._shared, self.records, store, self._rewritten)
+        self.copies_folder, self.origin = self._copies.folder, self._copies.origin
         with disk.explained("make the work folder"):
             for folder in (self._cluster_folder, self.records, self._holds.folder):
                 os.makedirs(folder, mode=0o700, exist_ok=True)
@@ -110,7 +107,7 @@ class WorkFolder:
                         return entered
                 draft = os.path.join(self.records, "draft")
                 try:
-                    self._write_draft(draft, snapshot)
+                    self._copies.write_draft(draft, self.manifest(snapshot))
                     with self._lock.held():
                         entered = self._place(arrival, draft)
                 finally:
@@ -145,18 +142,18 @@ class WorkFolder:
         """Brings the results of running jobs into the work folder. Any process may call it."""
         if self.has_copies():
             with disk.explained("gather the results of running jobs"), self._lock.held():
-                self._reconcile(with_edits=set(self._copies()))
+                self._reconcile(with_edits=set(self._copies.names()))
 
     def maintain(self, idle_seconds: float = _IDLE_SECONDS) -> None:
         """Exchanges results between all folders, and retires the copies that no job has used for a while."""
         with disk.explained("gather the results of running jobs"), self._lock.held():
             self._reconcile()
             held = self._holds.places()
-            for name, copy in self._copies().items():
+            for name, copy in self._copies.by_name().items():
                 is_due = name not in held and copy.idle_seconds() >= idle_seconds
                 if is_due and not open_files.has_working_directory_in(copy.path):
                     self._retire(copy)
-        self._empty_trash()
+        self._copies.empty_trash()
 
     def retire_copies(self, own_prefix: str) -> None:
         """Frees the disk space of copies, after gathering their results, when this node's ranks have all ended.
@@ -170,9 +167,10 @@ class WorkFolder:
             for hold in self._holds.find():
                 if hold.holder.startswith(own_prefix):
                     self._holds.drop(hold)
-            for name in self._reconcile().keys() - self._holds.places():
-                self._retire(self._known_copies[name])
-        self._empty_trash()
+            copies = self._reconcile()
+            for name in copies.keys() - self._holds.places():
+                self._retire(copies[name])
+        self._copies.empty_trash()
 
     @contextmanager
     def while_unused(self) -> Iterator[None]:
@@ -183,10 +181,10 @@ class WorkFolder:
             for copy in self._reconcile().values():
                 self._retire(copy)
             yield
-        self._empty_trash()
+        self._copies.empty_trash()
 
     def has_copies(self) -> bool:
-        return bool(self._copy_names())
+        return bool(self._copies.names())
 
     def manifest(self, snapshot: str) -> Manifest:
         """Returns a snapshot without the client's bytecode, which Python would rewrite on the host."""
@@ -219,7 +217,7 @@ class WorkFolder:
         if copies and (named := copies.get(arrival.named_copy() or "")):
             if entered := self._place_in_named_copy(arrival, named):
                 return entered
-            copies = self._copies()
+            copies = self._copies.by_name()
         position = self._shared.position()
         is_at_snapshot = position.snapshot == arrival.snapshot
         if is_at_snapshot and (not arrival.brought or arrival.submission in position.verified_for):
@@ -279,9 +277,9 @@ class WorkFolder:
                 raise MustWaitError(f"job {running} is running other code in the work folder, and {reason}")
             note = self._set_aside(arrival.job_id, plan.conflicts)
             return self._update_shared(arrival, self._shared.plan(manifest), [note])
-        copy = self._reuse_copy(manifest, list(self._copies().values()))
+        copy = self._reuse_copy(manifest, list(self._copies.by_name().values()))
         if copy is None and draft:
-            copy = self._publish(draft, arrival.job_id, manifest)
+            copy = self._copies.publish(draft, arrival.job_id, manifest)
         return self._start_in_copy(arrival, copy, plan, []) if copy else None
 
     def _update_shared(self, arrival: _Arrival, plan: CheckoutPlan, notes: list[str]) -> Entered:
@@ -297,11 +295,11 @@ class WorkFolder:
         """Keeps a folder that leaves the snapshot if a job in a copy may have made it too, for its results."""
         held = self._holds.places()
         written = {write.entry.path for write in plan.writes} if plan.removals else set()
-        for copy in (copy for name, copy in self._copies().items() if name in held):
+        for copy in (copy for name, copy in self._copies.by_name().items() if name in held):
             root, own = os.fsencode(copy.path) + b"/", copy.checkout.placed()
             for path in [path for path in plan.removals if plan.ours[path].entry.kind == "folder"]:
                 is_in_the_way = any((path + b"/").startswith(other + b"/") for other in written)
-                if path not in own and not is_in_the_way and entries.is_folder(entries.look(root + path)):
+                if path not in own and not is_in_the_way and entries.is_folder(entries.status_of(root + path)):
                     plan.removals.remove(path)
 
     def _start_in_copy(self, arrival: _Arrival, copy: WorkCopy, plan: CheckoutPlan, notes: list[str]) -> Entered:
@@ -335,26 +333,6 @@ class WorkFolder:
         copy, plan = idle
         copy.checkout.apply(plan, self._holds.changed_at_ns())
         return copy
-
-    def _write_draft(self, draft: str, snapshot: str) -> None:
-        disk.remove_tree(draft)
-        os.makedirs(f"{draft}/records")
-        checkout = Checkout(f"{draft}/files", f"{draft}/records", self._store)
-        checkout.make()
-        checkout.apply(checkout.plan(self.manifest(snapshot)))
-
-    def _publish(self, draft: str, job_id: int, manifest: Manifest) -> WorkCopy:
-        checkout = Checkout(f"{draft}/files", f"{draft}/records", self._store)
-        if len(checkout.placed()) != len(manifest.entries):
-            checkout.apply(checkout.plan(manifest))  # The draft has the data files that jobs have rewritten too.
-        for folder in (self.copies_folder, self._copy_records, self._trash, self.origin):
-            os.makedirs(folder, exist_ok=True)
-        with suppress(FileExistsError):
-            os.symlink(self.path, os.path.join(self.origin, _SHARED))
-        name = self._free_name(job_id)
-        os.rename(f"{draft}/records", os.path.join(self._copy_records, name))
-        os.rename(f"{draft}/files", os.path.join(self.copies_folder, name))
-        return self._copies()[name]
 
     def _occupy(self, arrival: _Arrival, copy: WorkCopy | None, notes: list[str] | None = None) -> Entered:
         place, checkout = (copy.name, copy.checkout) if copy else (_SHARED, self._shared)
@@ -391,7 +369,7 @@ class WorkFolder:
 
     def _set_aside(self, job_id: int, conflicts: list[bytes]) -> str:
         """Moves the host's versions of files out of the work folder. Returns a note that says where."""
-        kept = os.path.join(self.copies_folder, self._free_name(job_id) + ".kept")
+        kept = os.path.join(self.copies_folder, self._copies.free_name(job_id) + ".kept")
         for path in conflicts:
             source, destination = os.path.join(os.fsencode(self.path), path), os.path.join(os.fsencode(kept), path)
             os.makedirs(os.path.dirname(destination), exist_ok=True)
@@ -412,7 +390,7 @@ class WorkFolder:
             return None
         if place == _SHARED:
             return self._occupy(arrival, None)
-        copy = self._copies().get(place)
+        copy = self._copies.by_name().get(place)
         if copy is None or arrival.needs_shared():
             return None
         return self._occupy(arrival, copy)
@@ -440,7 +418,7 @@ class WorkFolder:
     def _reconcile(self, with_edits: Set[str] = frozenset()) -> dict[str, WorkCopy]:
         """Exchanges results between all folders. Returns the copies by name."""
         self._make_shared()
-        copies = self._copies()
+        copies = self._copies.by_name()
         if not copies:
             return {}
         disk.refresh(self.copies_folder, *(copy.records for copy in copies.values()))
@@ -459,39 +437,15 @@ class WorkFolder:
         return live
 
     def _retire(self, copy: WorkCopy) -> None:
-        copy.retire(self._trash, is_shared_in_use=self._job_in_shared() is not None)
-
-    def _empty_trash(self) -> None:
-        with suppress(FileNotFoundError):
-            for name in os.listdir(self._trash):
-                disk.remove_tree(os.path.join(self._trash, name))
+        self._copies.retire(copy, is_shared_in_use=self._job_in_shared() is not None)
 
     def _make_shared(self) -> None:
         if os.access(self.path, os.R_OK | os.X_OK):
             return
         if not os.path.isdir(self.path):
-            for copy in self._copies().values():
+            for copy in self._copies.by_name().values():
                 copy.forget_agreement()
         self._shared.make()
-
-    def _copy_names(self) -> list[str]:
-        return sorted(os.listdir(self._copy_records)) if os.access(self._copy_records, os.F_OK) else []
-
-    def _copies(self) -> dict[str, WorkCopy]:
-        """Returns the copies by name. Their objects are kept, since they cache their records."""
-        self._known_copies = {name: self._known_copies.get(name) or self._open(name) for name in self._copy_names()}
-        return self._known_copies
-
-    def _open(self, name: str) -> WorkCopy:
-        path, records = os.path.join(self.copies_folder, name), os.path.join(self._copy_records, name)
-        return WorkCopy(path, records, self._shared, os.path.join(self.origin, _SHARED), self._store, self._rewritten)
-
-    def _free_name(self, job_id: int) -> str:
-        name, attempt = str(job_id), 1
-        while any(os.path.lexists(os.path.join(self.copies_folder, name + end)) for end in ("", ".kept")):
-            attempt += 1
-            name = f"{job_id}-{attempt}"
-        return name
 
     def _is_legacy(self, place: str) -> bool:
         return place != _SHARED and legacy_folder.is_legacy_folder(place, self.records)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from sky.model.snapshot import CHUNK_SIZE, Entry, Manifest, digest_of, encode_manifest, settled_stamp, stamp
+from sky.model.snapshot import CHUNK_SIZE, Entry, Manifest, digest_of, encode_manifest, stamp, trusted_stamp
 from sky.remote.files.git_state import GitCheckout, GitError, checkout_of, submodule_folders, tracked_files
 from sky.remote.files.sensitive import LARGEST_CREDENTIAL, is_credential, is_worth_searching
 from sky.remote.files.snapshot import ABSENT, Findings, Scan
@@ -140,7 +140,7 @@ class Walk:
             is_file=is_file,
             size=sum(entry.size for entry in entries),
             manifest=manifest,
-            root_stamp=settled_stamp(status, self._started_ns),
+            root_stamp=trusted_stamp(status, self._started_ns),
             paths=paths,
             stamps=[self._found[path][1] for path in paths],
             ignore_stamps=self._ignore_stamps,
@@ -227,7 +227,7 @@ class Walk:
             self._ignore_stamps[path] = ABSENT
             with suppress(FileNotFoundError, NotADirectoryError):
                 status = os.stat(path)
-                self._ignore_stamps[path] = settled_stamp(status, self._started_ns)
+                self._ignore_stamps[path] = trusted_stamp(status, self._started_ns)
                 if stat.S_ISREG(status.st_mode):
                     with open(path, "rb") as file:
                         texts.append(_as_utf_8(file.read()))
@@ -253,7 +253,7 @@ class Walk:
         else:
             self._findings.special_files.append(path)
             return
-        self._found[path] = entry, settled_stamp(status, self._started_ns)
+        self._found[path] = entry, trusted_stamp(status, self._started_ns)
 
     def _check_link(self, link: Entry) -> None:
         """A link is sent as it is, so on a host it leads only to what the snapshot holds."""
