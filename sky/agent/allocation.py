@@ -88,7 +88,7 @@ def own_address(interface: str | None) -> str:
 
 
 def _default_interfaces() -> list[str]:
-    """The interfaces that have a default route, the preferred one first."""
+    """Returns the interfaces that have a default route, the preferred one first."""
     with open("/proc/net/route") as table:
         columns, *rows = map(str.split, table)
     routes = [dict(zip(columns, row, strict=True)) for row in rows]

@@ -34,7 +34,7 @@ def check(infra: str | None, reporter: Reporter) -> list[Diagnosis]:
 
 
 def check_deeply(infra: str | None, reporter: Reporter) -> list[Diagnosis]:
-    """Also runs a test job at each HPC site that passes the plain check."""
+    """Runs the plain check, and then a test job at each HPC site that passes it."""
     from sky.operations.clusters.site_check import check_compute_node  # It loads all that a launch needs.
 
     named = _named_place(infra)

@@ -148,7 +148,7 @@ def _gpus(gpu: str, count: int, memory_mib: int | None) -> tuple[Gpu, ...]:
 
 
 def _in_known_places(task: Task, reporter: Reporter) -> tuple[Resources, ...]:
-    """The task's alternatives, without those whose provider, pool or site does not exist here."""
+    """Returns the task's alternatives, without those whose provider, pool or site does not exist here."""
     places = dict.fromkeys(resources.infra for resources in task.resources if resources.infra)
     unknown = {place: error for place in places if (error := _why_unknown(place))}
     known = tuple(resources for resources in task.resources if resources.infra not in unknown)
@@ -223,7 +223,7 @@ def _nothing_fits(refusals: list[str]) -> str:
 
 class _RuledOut(NamedTuple):
     place: list[str]  # The first parts of an infra.
-    kind: object  # The result of `_kind` or `_gpu_kind`, or None for every kind of machine.
+    kind: object  # This comes from `_kind` or `_gpu_kind`. None stands for every kind of machine.
 
     def covers(self, offer: Offer) -> bool:
         is_there = offer.infra.split("/")[: len(self.place)] == self.place

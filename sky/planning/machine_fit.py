@@ -48,7 +48,7 @@ def place_of(cloud: Cloud, resources: Resources) -> Place:
 
 
 def rank(machine: Machine, resources: Resources) -> tuple[float, ...]:
-    """A sort key that puts the cheapest machine first. Machines of unknown price come last, smallest first."""
+    """Returns a sort key that puts the cheapest machine first. Machines of unknown price come last, smallest first."""
     price = _price_of(machine, resources)
     prices = (math.inf if price is None else price, math.inf if machine.price is None else machine.price)
     return (*prices, machine.gpu_count, machine.cpus, machine.memory_gib)

@@ -66,7 +66,7 @@ def _options_at(place: Infra, task: Task, plan: Callable[[Task], list[Offer]]) -
 
 
 def _keys_of_one_cloud(resources: Resources) -> list[str]:
-    """The keys whose values mean nothing outside the cloud that the task was written for."""
+    """Returns the keys whose values mean nothing outside the cloud that the task was written for."""
     has_machine_image = bool(resources.image_id) and not container_image(resources)
     return ["instance_type"] * bool(resources.instance_type) + ["image_id"] * has_machine_image
 

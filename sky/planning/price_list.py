@@ -156,7 +156,7 @@ def _positions(header: list[str]) -> dict[str, int]:
 
 
 def _decimal_marks(rows: list[_Row]) -> set[str]:
-    """The marks, point or comma, that the file uses in numbers where they cannot separate thousands."""
+    """Returns the marks, point or comma, that the file uses in numbers where they cannot separate thousands."""
     texts = {row.cells[key].removeprefix("$") for row in rows for key in _NUMBERS}
     return {mark for text in texts if not _GROUPED.fullmatch(text) for mark in ".," if mark in text}
 

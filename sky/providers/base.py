@@ -87,7 +87,7 @@ class Provider(ABC):
         return False
 
     def claims(self, cluster_name: str) -> Infra | None:
-        """The place that a cluster of this name belongs in, if config.yaml gives it one."""
+        """Returns the place that a cluster of this name belongs in, if config.yaml gives it one."""
         return None
 
     def objections(self, task: Task) -> list[str]:

@@ -62,8 +62,8 @@ class Results:
     def _is_needed(self, path: str) -> bool:
         if not (relative := self._relative(path)):
             return "." in self._mounts
-        marks = _ENVIRONMENT_FILES if self._keeps_environments else ()
-        return relative in self._mounts or any(os.path.lexists(f"{path}/{mark}") for mark in marks)
+        names = _ENVIRONMENT_FILES if self._keeps_environments else ()
+        return relative in self._mounts or any(os.path.lexists(f"{path}/{name}") for name in names)
 
     def _relative(self, path: str) -> str:
         return path[len(self._folder) + 1 :]

@@ -36,7 +36,7 @@ class GpuAccess(NamedTuple):
 
 
 def find_driver(variables: dict[bytes, bytes]) -> Driver:
-    """Looks where the host's own jobs, which have these variables, would find it."""
+    """Finds the GPU driver where the host's own jobs, which have these variables, would find it."""
     folders = [*_folders(variables, b"LD_LIBRARY_PATH"), *_cached_folders(), *_DRIVER_FOLDERS]
     # A toolkit's `stubs` and `compat` folders hold a libcuda that is not the running driver's.
     folders = [folder for folder in folders if not re.search(r"/(stubs|compat)\b", folder)]

@@ -91,7 +91,7 @@ def _leave_root(invocation: Invocation) -> None:
 
 
 def _tell_launcher(invocation: Invocation, path: str, exit_code: int) -> None:
-    """The launcher then exits as the command did, and the supervisor deals with what is left."""
+    """Makes the launcher exit as the command did, so that the supervisor deals with what is left."""
     with suppress(OSError):
         with open(exit_code_file(path), "w") as file:
             file.write(str(exit_code))

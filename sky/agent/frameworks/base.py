@@ -183,7 +183,7 @@ class JobNode:
         return self.services[-1]
 
     def share(self, value: T) -> list[T]:
-        """Every rank gives a JSON value, and gets them all in rank order. So it is also a barrier."""
+        """Sends a JSON value to all ranks, and returns every rank's in rank order. This is also a barrier."""
         values: list[Any] = self._ranks.share(value, lambda done: self.wait_until(done, "the other ranks"))
         return values
 

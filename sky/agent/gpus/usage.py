@@ -18,7 +18,7 @@ _last_listed: dict[str, frozenset[str]] = {}
 
 
 def last_listed() -> frozenset[str] | None:
-    """The ids and indexes of the GPUs that the drivers listed when this process last read usage, if it has."""
+    """Returns the ids and indexes of the GPUs that the drivers listed when this process last read usage, if it has."""
     return frozenset().union(*_last_listed.values()) if _last_listed else None
 
 

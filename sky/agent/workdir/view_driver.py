@@ -41,7 +41,7 @@ def make_read_only(target: str) -> None:
 
 
 def enter_user_namespace(uid: int, gid: int) -> None:
-    """The process then sees its own user and group as these."""
+    """Enters a user namespace in which this process has these user and group ids."""
     maps = {"setgroups": "deny", "uid_map": f"{uid} {os.geteuid()} 1", "gid_map": f"{gid} {os.getegid()} 1"}
     check(LIBC.unshare(_CLONE_NEWUSER))
     for name, text in maps.items():

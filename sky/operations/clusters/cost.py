@@ -23,14 +23,14 @@ class ClusterCost(Struct, frozen=True, kw_only=True):
     resources: list[dict[str, int]]
     launched_at: float
     ended_at: float | None
-    seconds: float  # The time for which the cluster was paid.
+    seconds: float  # The cluster was paid for this long.
     hourly_price: float | None
-    cost: float | None  # None if a price was unknown.
+    cost: float | None  # This is None if a price was unknown.
     is_upper_bound: bool  # The cluster shut down unobserved, and its cloud does not say when.
 
 
 def cost_report() -> list[ClusterCost]:
-    """Every cluster that was ever paid for, the latest first."""
+    """Returns every cluster that was ever paid for, the latest first."""
     now = time.time()
     return [_cost_of(cluster, now) for cluster in reversed(all_clusters()) if cluster.rentals]
 
@@ -64,7 +64,7 @@ def warn_of_cost(cluster: Cluster, reporter: Reporter) -> None:
 
 
 def _spans(cluster: Cluster, now: float) -> list[tuple[float, float | None]]:
-    """The seconds and the hourly price of each rental."""
+    """Returns the seconds and the hourly price of each rental."""
     return [
         (max(0, (rental.ended_at or cluster.ended_at or now) - rental.began_at), rental.hourly_price)
         for rental in cluster.rentals

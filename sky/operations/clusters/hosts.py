@@ -112,7 +112,7 @@ def _clusters_on(pool: str) -> list[Cluster]:
 
 
 def _holding(clusters: Sequence[Cluster], hosts: Sequence[Host]) -> list[Cluster]:
-    """The clusters that may have one of these hosts. Another client may have added it to any whole pool's."""
+    """Returns the clusters that may have one of these hosts. Another client may have added it to any whole pool's."""
     names = set(map(str, hosts))
     return [
         cluster

@@ -158,7 +158,7 @@ class Lifecycle(ABC):
         """Saves what can still be had of the jobs and logs of a cluster that stopped or ended by itself."""
 
     def _changes_for(self, cluster: Cluster, observed: ObservedState) -> dict[str, Any]:
-        """The arguments of `change_cluster` that go with the observed status."""
+        """Returns the arguments of `change_cluster` that go with the observed status."""
         return {"since": observed.since}
 
 
@@ -216,7 +216,7 @@ def problem_of(head: Description) -> str | None:
 
 
 def state_of_head(cluster: Cluster, head: Description, status_if_dead: ClusterStatus) -> ObservedState:
-    """The state of a cluster whose head host has answered, and has not begun to shut down."""
+    """Returns the state of a cluster whose head host has answered, and has not begun to shut down."""
     if head.running:
         return ObservedState(ClusterStatus.UP if cluster.has_been_up else ClusterStatus.INIT, problem_of(head))
     if cluster.status in (ClusterStatus.STOPPED, ClusterStatus.INIT):
@@ -231,7 +231,7 @@ def state_of_shutdown(shutdown: Shutdown, *, is_finished: bool) -> ObservedState
 
 
 def state_of_silence(cluster: Cluster, error: SkyError) -> ObservedState:
-    """The state of a cluster that costs nothing, and did not answer. If it was stopped, that is no surprise."""
+    """Returns the state of a cluster that costs nothing, and did not answer. If it was stopped, that is no surprise."""
     if cluster.status == ClusterStatus.STOPPED:
         return ObservedState(cluster.status, cluster.reason)
     return ObservedState(ClusterStatus.UNKNOWN, str(error))

@@ -76,7 +76,7 @@ def roll_back(cluster: Cluster, cause: SkyError, reporter: Reporter) -> None:
 
 
 def provision_log(cluster: Cluster) -> str:
-    """The Ray cluster YAML, followed by the ends of the head's start-up logs."""
+    """Returns the Ray cluster YAML, followed by the ends of the head's start-up logs."""
     parts = []
     with suppress(FileNotFoundError), open(f"{folder_of(cluster)}/ray.yml", encoding="utf-8") as file:
         parts.append(f"==> {file.name} <==\n{file.read()}")

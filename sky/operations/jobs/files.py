@@ -41,7 +41,7 @@ class TaskFiles(NamedTuple):
     snapshots: "dict[str, LocalSnapshot]"
     git: GitState = GitState()  # This describes the workdir.
     is_fetched: bool = False  # The workdir is sky's own copy of a repository.
-    copied_workdirs: frozenset[str] = frozenset()  # The snapshots of the mounts that were read as a workdir is.
+    copied_workdirs: frozenset[str] = frozenset()  # These mounts' snapshots were read like a workdir.
 
 
 def gather_files(task: Task, reporter: Reporter, *, with_mounts: bool, as_workdirs: Container[str] = ()) -> TaskFiles:

@@ -152,7 +152,7 @@ def unread_config(task: Task) -> list[str]:
 
 
 def unmet_keys(asked: Resources, task: Task, cluster: Cluster) -> dict[str, str]:
-    """The keys in which the request differs from how the cluster was started, each with its name in a message."""
+    """Returns the keys in which the request differs from how the cluster was started, with their names in messages."""
     offer = cluster.offer
     instance_type = offer.machine.instance_type if offer.machine else None
     has = structs.replace(offer.request, instance_type=instance_type, use_spot=bool(offer.request.use_spot))
@@ -203,7 +203,7 @@ def _unused_at(offer: Offer, task: Task) -> Iterator[str]:
 
 
 def _other_sites(task: Task, offer: Offer) -> list[str]:
-    """The kinds of site that the task has settings for, though it neither runs there nor names them as choices."""
+    """Returns the kinds of site that the task has settings for, but neither runs at nor names as choices."""
     named = {offer.provider, *(resources.infra.provider for resources in task.resources if resources.infra)}
     return [key for key in task.config if key in _sites() and key not in named]
 
@@ -234,7 +234,7 @@ def _needing_a_command(task: Task, queueing: Queueing) -> list[str]:
 
 
 def _sites() -> list[str]:
-    """The providers that read a task's `config`."""
+    """Returns the providers that read a task's `config`."""
     return [name for name, entry in PROVIDERS.items() if entry.kind == "site" or entry.reads_task_config]
 
 

@@ -132,7 +132,7 @@ def find_job(session: Session, job_id: int | None, reporter: Reporter) -> Job:
 
 class JobFilter(NamedTuple):
     group: int | None = None
-    name: str | None = None  # A name or a glob.
+    name: str | None = None  # This is a name or a glob.
     states: frozenset[JobStatus] = frozenset(JobStatus)
 
     def admits(self, job: Job) -> bool:
@@ -154,11 +154,11 @@ class QueueRow(NamedTuple):
 
 class Overview(NamedTuple):
     entries: list[QueueRow]
-    left_out: int = 0  # How many finished jobs are older than the entries.
+    left_out: int = 0  # This many finished jobs are older than the entries.
 
 
 def matching_jobs(session: Session, which: JobFilter, reporter: Reporter) -> list[Job]:
-    """Every job that the filter admits, however old, the newest first."""
+    """Returns every job that the filter admits, however old, the newest first."""
     limit = None if any(state.is_final for state in which.states) else 0
     listing = list_jobs(session, ListJobs(group=which.group, finished_limit=limit), reporter)
     return with_hosts_and_users(session, list(filter(which.admits, listing.jobs)))
@@ -183,7 +183,7 @@ def keep_recent(entries: Sequence[QueueRow]) -> Overview:
 
 
 def recent_jobs(session: Session, reporter: Reporter) -> Overview:
-    """The unfinished jobs and the latest others, with each sweep counted whole but not fetched whole."""
+    """Returns the unfinished jobs and the latest others, with each sweep counted whole but not fetched whole."""
     if not session.cluster.runs_release_1:
         listing = list_jobs(session, ListJobs(finished_limit=RECENT, folds_sweeps=True), reporter)
         if not only_history_is_left(session.cluster):
@@ -197,7 +197,7 @@ def recent_jobs(session: Session, reporter: Reporter) -> Overview:
 
 
 def named_jobs(session: Session, words: Sequence[str], reporter: Reporter) -> list[Job]:
-    """The jobs that these ids, ranges of ids and names stand for, each once, in the order given.
+    """Returns the jobs that these ids, ranges of ids and names stand for, each once, in the order given.
 
     A name stands for the latest job that has it, or for that job's whole sweep.
     """

@@ -48,7 +48,7 @@ class Ranking(NamedTuple):
 
 
 def metric_names(jobs: Sequence[Job]) -> list[str]:
-    """The names that the jobs reported, as first printed, but with counters such as `epoch` last."""
+    """Returns the names that the jobs reported, as first printed, but with counters such as `epoch` last."""
     oldest_first = sorted(jobs, key=lambda job: job.job_id)
     return sorted(dict.fromkeys(name for job in oldest_first for name in job.metrics), key=is_counter)
 

@@ -16,7 +16,7 @@ CONSISTENCY_SECONDS = 300
 
 class AwsState(Struct, frozen=True, kw_only=True, omit_defaults=True):
     asked_at: float = 0  # When the latest create was sent.
-    group_request: Json | None = None  # The open intent to create the security group.
+    group_request: Json | None = None  # This is the open intent to create the security group.
     group_id: str | None = None
     launch_request: Json | None = None  # The open intent to launch the instances. It holds the ClientToken.
     instance_ids: tuple[str, ...] = ()  # The head comes first.

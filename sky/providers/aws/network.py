@@ -56,7 +56,7 @@ def choose_subnet(ec2: Api, provider: Json) -> Json:
 
 
 def _default_routes(ec2: Api, subnets: list[Json]) -> dict[str, Json | None] | None:
-    """Each subnet's route to the internet, or None if the route tables may not be read."""
+    """Returns each subnet's route to the internet, or None if the route tables may not be read."""
     try:
         wanted = filters(vpc_id=sorted({subnet["VpcId"] for subnet in subnets}))
         tables = ec2.list("describe_route_tables", "RouteTables", Filters=wanted)
@@ -116,7 +116,7 @@ def _unless_denied(lost: str, reporter: Reporter) -> Iterator[None]:
 
 
 def _efa_cards(described: Json, is_public: bool, reporter: Reporter) -> range:
-    """The indexes of the network cards that get an EFA."""
+    """Returns the indexes of the network cards that get an EFA."""
     name, network = described["InstanceType"], described["NetworkInfo"]
     most = network.get("EfaInfo", {}).get("MaximumEfaInterfaces", 1) if network.get("EfaSupported") else 0
     first = 1 if network.get("MaximumNetworkCards", 1) > most > 1 else 0  # Such a type keeps its first card for IP.

@@ -77,7 +77,7 @@ class JobListing:
         self._stem = f"{home.folder('sites')}/{dialect.name}-{key}"
 
     def jobs(self, asked_after: float = 0) -> list[BatchJob]:
-        """The user's jobs, from a listing that was requested after `asked_after`."""
+        """Returns the user's jobs, from a listing that was requested after `asked_after`."""
         try:
             with FileLock(f"{self._stem}.lock", timeout=2 * TIME_LIMIT):
                 answer = self._cached(asked_after) or self._ask()
@@ -108,7 +108,7 @@ class JobListing:
 
 class ScriptOutput(Struct, frozen=True):
     is_claimed: bool = False
-    tail: str = ""  # The end of what the script and the scheduler wrote.
+    tail: str = ""  # This is the end of what the script and the scheduler wrote.
 
     @property
     def end(self) -> BatchJobEnd | None:
@@ -242,7 +242,7 @@ class Allocation:
             self._record(self._intent, job_id=job_id)
 
     def observe(self, asked_after: float = 0) -> ObservedState:
-        """The cluster's state, by a listing that was requested after `asked_after`."""
+        """Returns the cluster's state, by a listing that was requested after `asked_after`."""
         intent = self._intent
         if intent.sent_at is None:
             return ObservedState(ClusterStatus.STOPPED, "No job has been submitted.")

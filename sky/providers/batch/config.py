@@ -82,7 +82,7 @@ class AllocationRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
     site_cluster: str | None = None  # The login node serves several clusters, and every command names this one.
     queue: str | None = None
     account: str | None = None
-    minutes: int | None = None  # The wall time.
+    minutes: int | None = None  # This is the wall time.
     options: dict[str, str | None] = {}  # These have passed `Dialect.read_options`.
     borrowed_job: str | None = None  # The id of the allocation that the user already holds.
 

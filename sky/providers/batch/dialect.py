@@ -112,7 +112,7 @@ class BatchJob(Struct, frozen=True, kw_only=True, omit_defaults=True):
     name: str
     phase: Phase
     reason: str | None = None  # Why the job waits, or its state, in the site's own words.
-    ending: BatchJobEnd | None = None  # None until the job has ended and the scheduler says how.
+    ending: BatchJobEnd | None = None  # This is None until the job has ended and the scheduler says how.
     ends_at: float | None = None  # When the job ended or its wall time runs out, by this machine's clock.
 
 
@@ -121,7 +121,7 @@ class Grant(Struct, frozen=True, kw_only=True):
 
     job_id: str
     nodes: tuple[Capacity, ...]
-    site: str | None = None  # The scheduler's own name for the site.
+    site: str | None = None  # This is the scheduler's own name for the site.
 
 
 class NodeGroup(Struct, frozen=True, kw_only=True):
@@ -181,12 +181,12 @@ class Dialect(ABC):
         return {}
 
     def spell_gpu(self, asked: str) -> str | None:
-        """The site's likely spelling of a type, which is used until the site has been asked."""
+        """Returns the site's likely spelling of a type, which is used until the site has been asked."""
         return asked
 
     @abstractmethod
     def grant_in(self, environment: Mapping[str, str]) -> Grant | None:
-        """The allocation that a process with this environment runs in, or None."""
+        """Returns the allocation that a process with this environment runs in, or None."""
 
     @abstractmethod
     def submit(self, shell: LoginShell, script: str, folder: str) -> str:
@@ -197,7 +197,7 @@ class Dialect(ABC):
 
     @abstractmethod
     def list_jobs(self, shell: LoginShell) -> list[BatchJob]:
-        """All of the user's jobs, with the ended ones that the scheduler remembers."""
+        """Returns all of the user's jobs, with the ended ones that the scheduler remembers."""
 
     @abstractmethod
     def cancel(self, shell: LoginShell, job_ids: list[str]) -> None:

@@ -44,7 +44,7 @@ class Site(OfferSource):
 
     @abstractmethod
     def batch_script(self, cluster: Cluster) -> str:
-        """The very script that `submit` sends, to run in the cluster's folder. The site is not contacted."""
+        """Returns the very script that `submit` sends, to run in the cluster's folder. The site is not contacted."""
 
     @abstractmethod
     def submit(self, cluster: Cluster, reporter: Reporter) -> None:

@@ -250,7 +250,7 @@ def _word(text: str | None, what: str) -> str | None:
 
 
 def _key_for(asked: str, names: Collection[str]) -> str | None:
-    """The name that stands for this type of GPU, or else for one that serves as well."""
+    """Returns the name that stands for this type of GPU, or else for one that serves as well."""
     same = [ours for ours in names if type_of(ours) == type_of(asked)]
     serving = [ours for ours in names if matches(asked, type_of(ours))]
     return next(iter(same or serving), None)

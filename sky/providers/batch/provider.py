@@ -150,7 +150,7 @@ class BatchSite(Site):
 
 
 def _shell_of(offer: Offer) -> LoginShell | None:
-    """The shell in which to ask the offer's site, or None for a borrowed allocation, which is already granted."""
+    """Returns the shell in which to ask the offer's site, or None for a borrowed allocation, which needs none."""
     details = details_of(offer)
     asked = details.asked or details.request
     return None if details.request.borrowed_job else LoginShell(details.host.login, asked.site_cluster)

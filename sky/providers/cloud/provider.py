@@ -134,7 +134,7 @@ class CatalogModule(Protocol):
         """Reads the catalog from the cloud's APIs. If it may not read prices, it warns and leaves them unknown."""
 
     def zones(self, offer: Offer) -> list[str] | None:
-        """The zones of the offer's region that sell its machine, or None if the cloud chooses the zone itself."""
+        """Returns the zones of the offer's region that sell its machine, or None if the cloud chooses the zone."""
 
 
 class CheckModule(Protocol):
@@ -146,7 +146,7 @@ class CheckModule(Protocol):
         """Why the account's quotas or permissions rule out each offer. What cannot be read rules out nothing."""
 
     def reservations(self, regions: Sequence[str]) -> list[Reservation]:
-        """The reservations that config.yaml names and that are ready, in these regions at least."""
+        """Returns the reservations that config.yaml names and that are ready, in these regions at least."""
 
 
 class InstancesModule(Protocol):
@@ -191,7 +191,7 @@ class Cloud(Provider):
 
     @abstractmethod
     def account(self) -> str | None:
-        """The account or project of the current credentials, if the cloud says. This may use the network."""
+        """Returns the account or project of the current credentials, if the cloud says. This may use the network."""
 
     def is_zone(self, place: str) -> bool:
         """Whether a name that stands where a region is expected is a zone's."""
@@ -206,7 +206,7 @@ class Cloud(Provider):
         return ("on-demand", "spot") if machine.markets is None else machine.markets
 
     def variants(self, machine: Machine) -> Iterable[Machine]:
-        """The machines that one row of an imported catalog stands for."""
+        """Returns the machines that one row of an imported catalog stands for."""
         return (machine,)
 
     def is_set_up(self) -> bool:
@@ -216,7 +216,7 @@ class Cloud(Provider):
         return self._config.read_config()
 
     def regions(self) -> tuple[str, ...] | None:
-        """The regions that config.yaml allows, or None if it allows all."""
+        """Returns the regions that config.yaml allows, or None if it allows all."""
         return self.config().regions
 
     @property
@@ -319,7 +319,7 @@ def region_of(offer: Offer) -> str:
 
 
 def zone_of(offer: Offer) -> str:
-    """The offer's zone, which is empty until one has been chosen."""
+    """Returns the offer's zone, which is empty until one has been chosen."""
     return "".join(offer.infra.split("/")[2:])
 
 

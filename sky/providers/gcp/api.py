@@ -122,7 +122,7 @@ def project() -> str:
 
 
 def endpoint(service: str) -> str:
-    """A service's scheme and host. gcloud's variable overrides them, and may end in the API's path."""
+    """Returns a service's scheme and host. gcloud's variable overrides them, and may end in the API's path."""
     url = os.environ.get(f"CLOUDSDK_API_ENDPOINT_OVERRIDES_{service.upper()}", f"https://{service}.googleapis.com")
     return url.rstrip("/").removesuffix(f"/{service}/v1")
 

@@ -30,7 +30,7 @@ _FOR_FIREWALL = {"firewalls": "create delete list", "globalOperations": "get lis
 
 
 def needed_permissions(config: GcpConfig) -> list[str]:
-    """The permissions needed in the cluster's project. A shared network's are granted in its own project."""
+    """Returns the permissions needed in the cluster's project. A shared network's are granted in its own project."""
     needs = list(_FOR_NODES.items())
     if "projects/" not in config.network:
         needs.append(("subnetworks", "use" if config.use_internal_ips else "use useExternalIp"))

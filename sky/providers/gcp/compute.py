@@ -59,7 +59,10 @@ class Compute:
         return gce.GlobalOperationsClient(**self._options)
 
     def nodes(self, zone: str, names: list[str]) -> dict[str, gce.Instance]:
-        """The named instances that exist, in order. A listing may be stale, so each one that it lacks is looked up."""
+        """Returns the named instances that exist, in order.
+
+        A listing may be stale, so each one that it lacks is looked up.
+        """
         request = gce.ListInstancesRequest(project=self.project, zone=zone, filter=f'name eq "{"|".join(names)}"')
         listing = api.call(f"list the instances in {zone}", lambda: list(self.instances.list(request, **NO_RETRY)))
         listed = {instance.name: instance for instance in listing}
@@ -119,7 +122,7 @@ class Compute:
         return api.call_if_found(f"look up {name}", lambda: self.instances.get(request, **NO_RETRY))
 
     def _operations_in(self, zone: str | None, region: str = "") -> tuple[Any, dict[str, str]]:
-        """The client for zonal, regional or global operations, and the fields that each of its requests needs."""
+        """Returns the client for zonal, regional or global operations, and the fields that its requests need."""
         if zone:
             return self._zone_operations, {"project": self.project, "zone": zone}
         if region:

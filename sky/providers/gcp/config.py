@@ -113,7 +113,7 @@ def template_values(cluster: Cluster) -> dict[str, Any]:
 
 
 def own_placement_policy(cluster: Cluster) -> str | None:
-    """The name of the compact placement policy that sky makes for the cluster. A reservation brings its own."""
+    """Returns the name of the compact placement policy that sky makes for the cluster. A reservation brings its own."""
     offer = cluster.offer
     is_wanted = wants_fast_network(offer) and hardware.takes_compact_placement(machine_of(offer))
     return prefix_of(cluster) if is_wanted and not offer.reservation else None
@@ -177,7 +177,7 @@ def metadata_of(cluster: Cluster, firewall_project: str | None) -> str:
 
 
 def prefix_of(cluster: Cluster) -> str:
-    """The start of the name of each of the cluster's resources. It is also the network tag of its nodes."""
+    """Returns the start of the name of each of the cluster's resources. It is also the network tag of its nodes."""
     if original := cluster.offer.details.get("prefix"):  # A recovered cluster may have been renamed.
         return str(original)
     name = re.sub(r"[^a-z0-9]+", "-", cluster.name.lower())[:30].strip("-")
@@ -185,7 +185,7 @@ def prefix_of(cluster: Cluster) -> str:
 
 
 def node_names(cluster: Cluster) -> list[str]:
-    """The names of the cluster's nodes, with the head first."""
+    """Returns the names of the cluster's nodes, with the head first."""
     return [f"{prefix_of(cluster)}-{index}" for index in range(len(cluster.offer.nodes))]
 
 

@@ -68,7 +68,7 @@ def attachable_types() -> list[str]:
 
 
 def attached_type(machine: Machine) -> str | None:
-    """The accelerator type to request for an N1 machine, or None if it cannot hold its GPUs."""
+    """Returns the accelerator type to request for an N1 machine, or None if it cannot hold its GPUs."""
     gpu = _ATTACHABLE.get(machine.gpu or "")
     if gpu is None or machine.gpu_count not in gpu.limits:
         return None

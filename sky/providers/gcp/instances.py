@@ -214,7 +214,7 @@ def observe(cluster: Cluster) -> ObservedState:
 
 
 def _state_of(names: list[str], nodes: Nodes) -> ObservedState:
-    """The state of a cluster that should have the nodes `names`, and has at least one of them."""
+    """Returns the state of a cluster that should have the nodes `names`, and has at least one of them."""
     if gone := [name for name in names if name not in nodes]:
         return ObservedState(ClusterStatus.INIT, f"{len(gone)} of its {len(names)} nodes are gone: {', '.join(gone)}")
     states = {n: "stopped" if node.status in _STOPPED_STATES else node.status.lower() for n, node in nodes.items()}

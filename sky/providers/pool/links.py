@@ -47,7 +47,7 @@ class Links(NamedTuple):
     blocked: set[tuple[int, int]]  # The first host of each pair cannot connect to the second.
 
     def group_of(self, head: int) -> list[int]:
-        """The head, followed by each host that both reaches it and is reached by it."""
+        """Returns the head, followed by each host that both reaches it and is reached by it."""
         others = (at for at in range(len(self.hosts)) if at != head)
         return [head, *(at for at in others if self.blocked.isdisjoint({(at, head), (head, at)}))]
 

@@ -69,7 +69,7 @@ def one_cluster(name: str, source: str) -> str:
 
 
 def forwarded_signal(request: AllocationRequest) -> str | None:
-    """The name of the signal that the batch script gets before its wall time ends, and passes on to jobs."""
+    """Returns the name of the signal that the batch script gets before its wall time ends, and passes on to jobs."""
     option = _options_of(request).get("signal") or "false"
     return None if option == "false" else re.split("[:@]", option)[1]
 
