@@ -1,6 +1,8 @@
 """How tasks name images, and what a container gets of the host."""
 
 import os
+import subprocess
+import sys
 
 import pytest
 
@@ -118,3 +120,15 @@ def test_a_refusal_names_each_runtime_that_failed_and_the_setting_that_forbids_n
     why = parse_support(report).why_no_containers()
     assert "docker fails there: permission denied." in why and "\n" not in why
     assert "`echo kernel.apparmor_restrict_unprivileged_userns=0 | sudo tee /etc/sysctl.d/" in why
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="another user would need a user namespace")
+@pytest.mark.parametrize(
+    "options",
+    ["--preserve-env", "-H --preserve-env=A,B", "-u root --preserve-env -n --", "-nE --preserve-groups --user=root"],
+)
+def test_sudo_takes_its_options_in_any_order_and_leaves_the_commands_alone(options):
+    command = ["B=2", "sh", "-c", 'echo "$A $B $0"', "--preserve-env=C"]
+    sudo = [sys.executable, "-m", "sky.agent.containers.sudo", *options.split(), *command]
+    done = subprocess.run(sudo, env=os.environ | {"A": "1"}, capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("1 2 --preserve-env=C\n", "")

@@ -13,17 +13,17 @@ from sky.agent.workdir.view_driver import inherited_variables, restore_signals
 _SHORT_OPTIONS = "AbEHiKklnPSsVvC:D:g:p:u:"
 _LONG_OPTIONS = (
     *("askpass", "set-home", "login", "non-interactive", "stdin", "shell", "version", "validate", "list"),
-    *("reset-timestamp", "chdir=", "group=", "prompt=", "user="),
+    *("reset-timestamp", "remove-timestamp", "preserve-groups", "background", "chdir=", "group=", "prompt=", "user="),
 )
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 
 
 def main(arguments: list[str]) -> None:
     """The command always keeps the caller's variables, as under `sudo -E`."""
-    # getopt has no long option whose value may be left out.
-    while arguments and arguments[0].startswith("--preserve-env"):
-        arguments = arguments[1:]
-    pairs, command = getopt.getopt(arguments, _SHORT_OPTIONS, _LONG_OPTIONS)
+    # getopt has no long option whose value may be left out, so it is shown -E in place of --preserve-env[=NAMES].
+    shown = ["-E" if word.partition("=")[0] == "--preserve-env" else word for word in arguments]
+    pairs, rest = getopt.getopt(shown, _SHORT_OPTIONS, _LONG_OPTIONS)
+    command = arguments[len(arguments) - len(rest) :]
     options, variables = dict(pairs), inherited_variables()
     while command and _ASSIGNMENT.match(command[0]):
         name, _, value = os.fsencode(command.pop(0)).partition(b"=")
@@ -42,7 +42,7 @@ def main(arguments: list[str]) -> None:
         os.chdir(folder)
     become(uid, gid)
     restore_signals()
-    if "-b" not in options or os.fork() == 0:
+    if not options.keys() & {"-b", "--background"} or os.fork() == 0:
         os.execvpe(command[0], command, variables)
 
 
