@@ -7,11 +7,13 @@ from msgspec import structs
 
 from sky.model.cluster import Host, Login, RosterEntry
 from sky.model.errors import ClusterNotFoundError, ResourcesUnavailableError, SkyError
+from sky.model.resources import Resources
 from sky.model.states import ClusterStatus as Status
 from sky.model.task import Task
-from sky.operations.clusters import autostop, provision
+from sky.operations.clusters import autostop, plan, provision
 from sky.operations.clusters.launch import launch, start
 from sky.operations.clusters.teardown import stop
+from sky.planning import preflight
 from sky.protocol.messages import Description
 from sky.providers.base import ObservedState
 from sky.providers.batch.interface import SubmissionRefusedError
@@ -94,6 +96,14 @@ def test_an_interrupted_launch_is_on_record_and_resumes(world, kind, step):
     assert get_cluster("c").status == Status.INIT
     cluster = launch_on(world, kind)
     assert (all_clusters(), cluster.has_been_up, len(cluster.rentals)) == ([cluster], True, kind == "cloud")
+
+
+def test_a_launch_in_a_cloud_says_once_that_walltime_has_no_effect(world, monkeypatch):
+    request = Resources(walltime=3600)
+    monkeypatch.setattr(plan, "workable_offers", lambda *_, **__: [structs.replace(OFFERS["cloud"], request=request)])
+    monkeypatch.setattr(preflight, "preflight", lambda task, offers, reporter: offers)
+    launch(Task(resources=(request,)), "c", Launching(), Queueing(), "sky launch", world)
+    assert sum("walltime" in line for line in world.said) == 1
 
 
 def test_a_pending_allocation_is_not_submitted_twice(world):

@@ -45,8 +45,6 @@ class CloudLifecycle(Lifecycle):
         offer, rentals, cloud = cluster.offer, cluster.rentals, provider(cluster.offer.provider)
         assert isinstance(cloud, Cloud)
         ray_config = provision.prepare(cluster, reporter)
-        if offer.request.walltime:
-            reporter.warn("walltime holds only for an allocation. --time-limit ends a job, and -i an idle cluster.")
         if not _is_billed(cluster):
             cluster = change_cluster(cluster, rentals=(*rentals, Rental(offer.infra, offer.hourly_price, time.time())))
         try:
