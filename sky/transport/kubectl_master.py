@@ -4,7 +4,6 @@ Its arguments are a socket's path, and the command that runs the pod's Python. I
 has been idle for ten minutes.
 """
 
-import fcntl
 import inspect
 import os
 import queue
@@ -16,6 +15,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
+from sky.common.file_locks import try_lock
 from sky.transport import kubectl_server as server
 from sky.transport.kubectl_sharing import ACCEPTED, START_SECONDS
 
@@ -150,6 +150,6 @@ def _in_thread(work: Callable[..., None], *arguments: object) -> None:
 
 def main() -> None:
     _, _, path, *python = sys.argv
-    with open(f"{path}.lock", "w") as lock, suppress(BlockingIOError):
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        _Master(path, python).serve()
+    with open(f"{path}.lock", "w") as lock:
+        if try_lock(lock):
+            _Master(path, python).serve()

@@ -16,6 +16,7 @@ from functools import cache
 from typing import NamedTuple, Self
 
 from sky.agent.sharing import JOB_BITS
+from sky.common.file_locks import try_lock
 from sky.model.demand import WHOLE
 from sky.model.gpus import Gpu
 
@@ -72,11 +73,7 @@ class LockFile:
 
     def enter(self) -> bool:
         """Takes the shared lock. Returns False if someone holds the whole file, as release 1 does."""
-        try:
-            fcntl.flock(self.descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-        return True
+        return try_lock(self.descriptor, shared=True)
 
     def label(self, cluster: int | None = None) -> str:
         """Returns the name of the cluster with this tag, or with no tag of the last one that locked the GPU."""

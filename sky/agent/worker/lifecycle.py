@@ -19,7 +19,7 @@ from sky.agent.buckets.mount import require_deletable, unmount_all
 from sky.agent.layout import NodeFolder
 from sky.agent.worker.guardian import Guardian
 from sky.common.atomic import write_private
-from sky.common.file_locks import why_no_locks
+from sky.common.file_locks import try_lock, why_no_locks
 from sky.model.errors import SkyError
 from sky.model.jobs import GRACE_SECONDS
 from sky.protocol.node_config import NodeConfig
@@ -119,8 +119,7 @@ def guard(node: NodeFolder) -> None:
     """Runs the guardian in this process until it is told to end, unless the node already has one."""
     descriptor = os.open(f"{node.run}/guardian", os.O_RDWR | os.O_CREAT, 0o600)
     for _ in range(20):  # Whoever checks for a guardian holds the lock for an instant.
-        with suppress(BlockingIOError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if try_lock(descriptor):
             break
         time.sleep(0.01)
     else:

@@ -31,6 +31,7 @@ from sky.agent.processes import (
 )
 from sky.agent.rank_files import RankRecord, write_progress, write_record
 from sky.agent.worker.output import METRICS_LIMIT, BoundedLog, MetricReader
+from sky.common.file_locks import try_lock
 from sky.model.errors import SkyError
 from sky.model.jobs import GRACE_SECONDS, LOG_LIMIT, JobUsage
 
@@ -266,15 +267,9 @@ class _Supervisor:
 
     def _take_lock(self, path: str) -> None:
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-        while not self._interruption:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
+        with suppress(OSError):  # Some cluster file systems are mounted without locks.
+            while not (self._interruption or try_lock(descriptor)):
                 self._step(0.05)
-            except OSError:
-                return  # Some cluster file systems are mounted without locks.
-            else:
-                return
 
     def _wait_until(self, is_done: Callable[[], bool], seconds: float | None) -> None:
         deadline = math.inf if seconds is None else clock() + seconds

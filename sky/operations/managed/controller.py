@@ -6,13 +6,13 @@ the submission, and ends once a controller has taken it. If no controller runs, 
 A controller may be killed at any point. Its queue then runs it again, and it resumes from the jobs' journals.
 """
 
-import fcntl
 import os
 import sys
 import time
 from typing import IO
 
 from sky.common.atomic import write_private
+from sky.common.file_locks import try_lock
 from sky.operations.managed.journal import RESUME_VARIABLE, VARIABLE, ControllerFolder, Order, read_journal
 from sky.state.config import overrides
 from sky.state.upgrade import exit_on_upgrade
@@ -49,11 +49,9 @@ def _hand_over(label: str, lock: IO[str]) -> bool:
     """Returns True once a running controller has taken the submission, or False once this process holds the lock."""
     open(label, "w").close()
     while os.path.exists(label):
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if try_lock(lock):
             return False
-        except BlockingIOError:
-            time.sleep(0.02)
+        time.sleep(0.02)
     return True
 
 
