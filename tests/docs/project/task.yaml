@@ -1,0 +1,5 @@
+name: train
+workdir: .
+resources:
+  accelerators: 1
+run: python train.py
