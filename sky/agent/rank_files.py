@@ -24,6 +24,7 @@ from sky.common.file_locks import try_lock
 from sky.model.jobs import GRACE_SECONDS, NOTES, JobUsage, stream_name
 
 _RECORD_SIZE = 1024
+_LARGEST_RECORD = 1 << 14  # An outcome's detail can exceed the usual size.
 PID_WIDTH = 16
 _GRACE = "grace="
 _RECORD = "record="
@@ -61,12 +62,15 @@ def write_record(path: str, record: RankRecord) -> None:
 def read_record(path: str) -> RankRecord | None:
     """Returns None if the rank never started."""
     try:
-        with open(path, "rb") as file:
-            return json.decode(file.read(), type=RankRecord)
+        descriptor = os.open(path, os.O_RDONLY)
     except FileNotFoundError:
         return None
+    try:
+        return json.decode(os.read(descriptor, _LARGEST_RECORD), type=RankRecord)
     except DecodeError:
         return RankRecord()
+    finally:
+        os.close(descriptor)
 
 
 def write_progress(record_path: str, progress: RankProgress) -> None:

@@ -3,6 +3,7 @@
 import errno
 import logging
 import os
+import select
 import socket
 import threading
 import time
@@ -49,16 +50,20 @@ def spawn(target: Callable[..., object], *arguments: object) -> threading.Thread
 
 
 def socket_wire(connection: socket.socket, send_timeout: float | None = None) -> Wire:
+    def limit_time(seconds: float | None) -> None:
+        if seconds != connection.gettimeout():  # Setting it is a system call.
+            connection.settimeout(seconds)
+
     def write(data: bytes) -> None:
         try:
-            connection.settimeout(send_timeout)
+            limit_time(send_timeout)
             connection.sendall(data)
         except OSError as error:
             raise HostUnreachableError(f"The connection broke: {error}") from None
 
     def read(limit: int, timeout: float | None) -> bytes:
         try:
-            connection.settimeout(timeout)
+            limit_time(timeout)
             # A larger buffer would be mapped and unmapped for every small message.
             return connection.recv(min(limit, 1 << 16))
         except OSError as error:
@@ -251,14 +256,9 @@ class Peer:
 
 def _is_quiet(connection: socket.socket) -> bool:
     """An idle connection has something to read only if the other side closed it."""
-    connection.settimeout(0)
-    try:
-        socket.socket.recv(connection, 1, socket.MSG_PEEK)
-    except BlockingIOError:
-        return True
-    except OSError:
-        pass
-    return False
+    poll = select.poll()
+    poll.register(connection, select.POLLIN)
+    return not poll.poll(0)
 
 
 class Keepers:

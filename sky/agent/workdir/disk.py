@@ -78,7 +78,7 @@ def remove(path: str | bytes) -> None:
 
 
 def read(path: str) -> bytes:
-    with open(path, "rb") as file:
+    with open(path, "rb", buffering=0) as file:
         return file.read()
 
 
