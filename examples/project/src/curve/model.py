@@ -8,8 +8,13 @@ import random
 POINTS = [(n / 50, math.sin(n / 20)) for n in range(-50, 51)]
 
 
+def term(degree: int, x: float) -> float:
+    """The Chebyshev polynomial of this degree. Gradient descent fits these far sooner than plain powers of x."""
+    return math.cos(degree * math.acos(x))
+
+
 def predict(weights: list[float], x: float) -> float:
-    return sum(weight * x**power for power, weight in enumerate(weights))
+    return sum(weight * term(degree, x) for degree, weight in enumerate(weights))
 
 
 def loss(weights: list[float]) -> float:
@@ -21,5 +26,6 @@ def descend(weights: list[float], lr: float, step: int) -> list[float]:
     batch = random.Random(step).sample(POINTS, 8)
     errors = [(x, predict(weights, x) - y) for x, y in batch]
     return [
-        weight - lr * sum(error * x**power for x, error in errors) / len(batch) for power, weight in enumerate(weights)
+        weight - lr * sum(error * term(degree, x) for x, error in errors) / len(batch)
+        for degree, weight in enumerate(weights)
     ]
