@@ -15,17 +15,22 @@ _UNSTABLE = (
 )
 
 
-def _normalize(line, varies):
+_HOSTS = r"gpu\d(,gpu\d)*(:\d \(\w+\))?"
+
+
+def _normalize(line, varies, any_host):
+    if any_host:
+        line = re.sub(_HOSTS, "#", line)
     for pattern in (*_UNSTABLE, r"[\d.]*\d") if varies else _UNSTABLE:
         line = re.sub(pattern, "#", line)
     return " ".join(line.split())
 
 
-def first_missing(shown, output, *, varies=False):
+def first_missing(shown, output, *, varies=False, any_host=False):
     """Returns the first shown line that the output lacks, or None."""
-    left = [_normalize(line, varies) for line in output.splitlines()]
+    left = [_normalize(line, varies, any_host) for line in output.splitlines()]
     for line in shown:
-        pieces = [piece.strip() for piece in _normalize(line, varies).split("...")]
+        pieces = [piece.strip() for piece in _normalize(line, varies, any_host).split("...")]
         if not any(pieces):
             continue
         pattern = re.compile(".*".join(map(re.escape, pieces)))

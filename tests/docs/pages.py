@@ -10,6 +10,7 @@
 | `<!-- test: run COMMAND -->`           | A step that the reader does not see.                                       |
 | `<!-- test: until COMMAND -->`         | The same, repeated until it exits 0.                                       |
 | `<!-- test: on NAME -->`               | The steps from here on run on another laptop, where `$USER` is NAME.       |
+| `<!-- test: any host -->`              | The hosts in the next block's output may differ.                           |
 | `<!-- test: varies -->`                | The numbers and the order of lines in the next block's output may differ.  |
 | `<!-- test: at REGEX type KEYS -->`    | The next block's last command gets a terminal, and the test types into it. |
 | `<!-- test: at REGEX run COMMAND -->`  | The same, but the test runs another command at that point.                 |
@@ -49,6 +50,7 @@ class Command:
     shown: list[str] | None = None  # This is None where the page shows no output, as in an `sh` block.
     shown_at: int = 0  # This is the index of the page's line at which the output starts.
     varies: bool = False
+    any_host: bool = False
     is_repeated: bool = False
     reactions: list[Reaction] = field(default_factory=list)
 
@@ -101,7 +103,8 @@ class _Reader:
         self._forget_markers()
 
     def _forget_markers(self):
-        self._varies, self._is_excused, self._reactions = False, False, []
+        self._varies = self._any_host = self._is_excused = False
+        self._reactions = []
 
     def _add(self, line, *steps):
         if not self.parts:
@@ -120,6 +123,8 @@ class _Reader:
             self._reactions.append(Reaction(*shlex.split(rest)))
         elif marker == "varies":
             self._varies = True
+        elif marker == "any host":
+            self._any_host = True
         elif re.fullmatch(r"not run: .+", marker, re.DOTALL):
             self._is_excused = True
         else:
@@ -135,7 +140,7 @@ class _Reader:
         elif language in SHELL_LANGUAGES:
             commands = _read_commands(content, line, has_output=language == "console")
             for command in commands:
-                command.varies = self._varies
+                command.varies, command.any_host = self._varies, self._any_host
             commands[-1].reactions = self._reactions
             self._add(line, *commands)
         elif language == "python":

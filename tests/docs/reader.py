@@ -14,6 +14,8 @@ from tests.screen import Screen
 CONFIG = "~/.local/share/sky/config.yaml"
 # A reader takes a while between commands, so the test repeats one that only reads until it shows what the page does.
 _ONLY_READS = re.compile(r"sky (jobs )?(queue|logs|status|top|show|hosts list)\b")
+# Whether a step is slow enough to get a line of progress differs from run to run, so pages show none.
+_PROGRESS = re.compile(r"[A-Z][a-z]+ing .*\.\.\.")
 # Each command gets the folder and the variables that the one before it left.
 _IN_ONE_SHELL = """. /tmp/reader.sh 2> /dev/null || cd ~/project
 trap 'code=$?; {{ export -p; printf "cd %q\\n" "$PWD"; }} > /tmp/reader.sh; exit $code' EXIT
@@ -54,7 +56,7 @@ class Reader:
         while True:
             exit_code, output = self._run_on_terminal(command) if command.reactions else self._run(command.text)
             output = self._scene.as_shown(output)
-            missing = first_missing(command.shown or [], output, varies=command.varies)
+            missing = first_missing(command.shown or [], output, varies=command.varies, any_host=command.any_host)
             if (exit_code == command.exit_code and missing is None) or time.monotonic() > deadline:
                 break
             time.sleep(0.5)
@@ -94,5 +96,6 @@ def with_outputs(text, outputs):
     """Returns the page's text with these commands' real output in place of what it showed."""
     lines = text.splitlines()
     for command, output in sorted(outputs, key=lambda pair: -pair[0].shown_at):
-        lines[command.shown_at : command.shown_at + len(command.shown)] = map(str.rstrip, output.splitlines())
+        printed = [line.rstrip() for line in output.splitlines() if not _PROGRESS.fullmatch(line)]
+        lines[command.shown_at : command.shown_at + len(command.shown)] = printed
     return "\n".join(lines) + "\n"

@@ -216,6 +216,13 @@ def aws(scene):
 
 
 @_scene
+def lab_and_aws(scene):
+    """Both of those scenes, with one laptop."""
+    lab(scene)
+    aws(scene)
+
+
+@_scene
 def gcp(scene):
     """A laptop with credentials for the stand-in for GCP."""
     from tests.providers.cloud.gcp import FakeGcp

@@ -68,6 +68,11 @@ def test_output_that_varies_keeps_its_words():
     assert first_missing(["1 RUNNING", "2 RUNNING"], "1 RUNNING\n2 FAILED", varies=True) == "2 RUNNING"
 
 
+def test_a_ranking_on_any_host_keeps_its_order():
+    assert first_missing(["7 gpu1", "5 gpu1"], "7 gpu2\n5 gpu1", any_host=True) is None
+    assert first_missing(["7 gpu1", "5 gpu1"], "5 gpu1\n7 gpu2", any_host=True) == "5 gpu1"
+
+
 @given(LINES, st.booleans())
 def test_a_page_may_leave_lines_out_but_not_add_one(lines, varies):
     output = "\n".join(lines)
