@@ -30,11 +30,13 @@ def check_config() -> None:
     check_sections([*PROVIDERS, SECTION, "jobs"])
 
 
-def choose(task: Task, cluster_name: str, reporter: Reporter, *, dryrun: bool, every_tier: bool = False) -> list[Offer]:
+def choose(
+    task: Task, cluster_name: str, reporter: Reporter, *, dryrun: bool, every_tier: bool = False, without: str = ""
+) -> list[Offer]:
     """Returns the offers that fit, in the order in which to try them. Raises if there are none.
 
     If the first offer costs nothing, no paid offer follows it. The exceptions are `every_tier`, which asks for all,
-    and a dry run, which compares with the catalogs that are already cached.
+    and a dry run, which compares with the catalogs that are already cached. `without` names a provider to leave out.
     """
     check_config()
     alternatives = _with_claimed_place(_in_known_places(task, reporter), cluster_name)
@@ -55,6 +57,7 @@ def choose(task: Task, cluster_name: str, reporter: Reporter, *, dryrun: bool, e
 
     for tier in [(one,) for one in alternatives] if task.ordered else [alternatives]:
         wanted = _providers_for(tier)
+        wanted.pop(without, None)
         clouds = {name: wanted.pop(name) for name in cloud_names() if name in wanted}
         for name in list(clouds) if task.volumes else ():
             if why := provider(name).why_no_volumes():

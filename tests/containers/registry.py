@@ -73,14 +73,15 @@ class Registry:
             self._token_server.shutdown()
             self._token_server.server_close()
 
-    def push(self, name, layers, *, env=(), user="", architectures=(OWN_ARCHITECTURE,)):
+    def push(self, name, layers, *, env=(), user="", entrypoint=None, architectures=(OWN_ARCHITECTURE,)):
         """Returns the image's full name. Several architectures make an index, in which only ours gets `layers`."""
         repository, _, tag = name.partition(":")
         entries = []
         for architecture in architectures:
             own = layers if architecture == OWN_ARCHITECTURE else [b"not for this CPU"]
             described = {"architecture": architecture, "os": "unknown" if architecture == "unknown" else "linux"}
-            config = json.dumps(described | {"config": {"Env": list(env), "User": user}}).encode()
+            settings = {"Env": list(env), "User": user} | ({"Entrypoint": entrypoint} if entrypoint else {})
+            config = json.dumps(described | {"config": settings}).encode()
             manifest = {
                 "config": self._put_blob(repository, config, "config.v1+json"),
                 "layers": [self._put_blob(repository, layer, "layer.v1.tar+gzip") for layer in own],

@@ -47,6 +47,12 @@ def test_an_index_is_pinned_for_each_cpu_and_the_pin_outlives_the_tag(public):
     assert content_of(Repository(str(image), None)) == [b"low", b"high"]
 
 
+@pytest.mark.parametrize("entrypoint", [[], ["serve", "--all"]])
+def test_an_images_entrypoint_is_read(public, entrypoint):
+    name = public.push("server:1", [b"x"], entrypoint=entrypoint, architectures=(OTHER_ARCHITECTURE, OWN_ARCHITECTURE))
+    assert Repository(name, None).entrypoint(platform.machine()) == entrypoint
+
+
 def test_what_is_missing_foreign_or_altered_is_refused(public):
     with pytest.raises(InvalidInputError, match=r"has no image .*none:1.*Check the name"):
         Repository(f"{public.host}/none:1", None).pin()

@@ -46,6 +46,14 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 5.0, 300.0
 _MOST_PAID_FAILURES = 3  # A fault such as a blocked network follows the launch to every zone.
 
 
+class _FullError(ResourcesUnavailableError):
+    """No offer could be provisioned, and at least one failed only for lack of capacity or quota."""
+
+    def __init__(self, name: str, attempts: Sequence[str]) -> None:
+        super().__init__(f"{_could_not_start(name, attempts)} -r keeps trying.")
+        self.last_attempt = attempts[-1]
+
+
 class _Running(NamedTuple):
     cluster: Cluster
     was_live: bool  # The head was already running, so nothing was provisioned.
@@ -147,7 +155,36 @@ def _create(
     # A launch on a running cluster need not load planning and provisioning.
     from sky.operations.clusters.plan import workable_offers
 
+    def create_from(offers: Sequence[Offer], launching: Launching) -> Cluster:
+        return _create_from(offers, name, task, prepared, launching, queueing, reporter)
+
     offers = launching.offers or workable_offers(task, name, launching, queueing, reporter, dryrun=False)
+    if launching.offers or not offers[0].in_pods:
+        return create_from(offers, launching)
+    # Only an attempt shows that Kubernetes is full, so the other providers are asked only after that.
+    try:
+        return create_from(offers, structs.replace(launching, retry_until_up=False))
+    except _FullError as full:
+        try:
+            offers = workable_offers(
+                task, name, launching, queueing, reporter, dryrun=False, without=offers[0].provider
+            )
+        except ResourcesUnavailableError:
+            if not launching.retry_until_up:
+                raise full from None
+        reporter.note(full.last_attempt)
+    return create_from(offers, launching)
+
+
+def _create_from(
+    offers: Sequence[Offer],
+    name: str,
+    task: Task,
+    prepared: PreparedSubmission,
+    launching: Launching,
+    queueing: Queueing,
+    reporter: Reporter,
+) -> Cluster:
     # The name of a managed job's cluster is made to be unique.
     found = None if launching.offers else attach.attach_to_namesake(offers[0], name, reporter)
     if found and (reused := _reuse(found, task, launching, queueing, reporter)):
@@ -326,8 +363,10 @@ def create_cluster(
     delays = pauses(_FIRST_PAUSE, _LONGEST_PAUSE)
     paid_failures: list[str] = []
     while True:
-        failover = Failover(offers)
+        failover, told = Failover(offers), 0
         for offer in failover:
+            # The error at the end lists the attempts, so a failure is noted only if something follows it.
+            told = _note_attempts(failover, told, reporter)
             cluster = _with_budget_left(new_cluster(name, offer, launching))
             if created := _attempt(cluster, failover, task, reporter):
                 return created
@@ -339,19 +378,32 @@ def create_cluster(
                     f"Cluster {name} could not be started. {len(paid_failures)} attempts failed after their nodes "
                     f"were rented, so no more are made.{attempts}\nNothing is left over. Fix that, and launch again."
                 )
-        if not (launching.retry_until_up and failover.is_worth_repeating):
-            attempts = "".join(f"\n  {line}" for line in failover.attempts)
-            hint = " -r keeps trying." if failover.is_worth_repeating else ""
-            raise ResourcesUnavailableError(
-                f"Cluster {name} could not be started.{attempts}\nNothing is left over.{hint}"
-            )
+        if not failover.is_worth_repeating:
+            raise ResourcesUnavailableError(_could_not_start(name, failover.attempts))
+        if not launching.retry_until_up:
+            raise _FullError(name, failover.attempts)
+        _note_attempts(failover, told, reporter)
         pause = next(delays)
         reporter.step(f"No machines are available. Trying again in {pause:.0f} s")
         time.sleep(pause)
 
 
+def _note_attempts(failover: Failover, told: int, reporter: Reporter) -> int:
+    """Notes the failed attempts after the first `told`, and returns how many there are."""
+    for attempt in failover.attempts[told:]:
+        reporter.note(attempt)
+    return len(failover.attempts)
+
+
+def _could_not_start(name: str, attempts: Sequence[str]) -> str:
+    lines = "".join(f"\n  {attempt}" for attempt in attempts)
+    return f"Cluster {name} could not be started.{lines}\nNothing is left over."
+
+
 def _confirm_prices(name: str, offers: Sequence[Offer], launching: Launching, reporter: Reporter) -> None:
     reporter.choices(offers)
+    for warning in offers[0].warnings:
+        reporter.warn(warning)
     warn_of_lost_logs(new_cluster(name, offers[0], launching), reporter)
     prices = [offer.hourly_price for offer in offers]
     highest = None if None in prices else max(filter(None, prices), default=None)
@@ -385,6 +437,5 @@ def _attempt(cluster: Cluster, failover: Failover, task: Task | None, reporter: 
         return lifecycle_of(cluster).provision(cluster, reporter)
     except SkyError as error:
         failover.failed(offer, error)
-        reporter.note(failover.attempts[-1])
         roll_back(cluster, error, reporter)
         return None

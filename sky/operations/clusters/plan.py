@@ -72,11 +72,18 @@ def plan(task: Task, name: str, launching: Launching, queueing: Queueing, report
 
 
 def workable_offers(
-    task: Task, name: str, launching: Launching, queueing: Queueing, reporter: Reporter, *, dryrun: bool
+    task: Task,
+    name: str,
+    launching: Launching,
+    queueing: Queueing,
+    reporter: Reporter,
+    *,
+    dryrun: bool,
+    without: str = "",
 ) -> list[Offer]:
     """Returns the offers that can honour the autostop. A task that cannot run is refused before anything is made."""
     offers, refusals = [], []
-    for offer in choose(task, name, reporter, dryrun=dryrun):
+    for offer in choose(task, name, reporter, dryrun=dryrun, without=without):
         why = why_impossible(offer, launching.autostop_for(offer.request)) or _why_not_those_hosts(offer, queueing)
         if why := why or why_hosts_cannot(task, offer):
             refusals.append(why)

@@ -131,7 +131,9 @@ def adapt(offer: Offer, task: Task) -> Offer:
     if unused := [key for key in _WITHOUT_EFFECT if getattr(request, key)]:
         warnings.append(f"These have no effect on RunPod: {', '.join(unused)}.")
     if wants_fast_network(offer):
-        warnings.append("An Instant Cluster cannot end by itself, even after a failed launch. `sky down` ends it.")
+        warnings.append(
+            "An Instant Cluster cannot end by itself. It is billed until `sky down`, even if this launch is killed."
+        )
     return structs.replace(with_assumed_size(offer), details=msgspec.to_builtins(details), warnings=tuple(warnings))
 
 

@@ -1,8 +1,9 @@
-"""What runs in a pod: the boot script that replaces its image's entrypoint, and what that script reports."""
+"""What runs in a pod: the boot script that replaces its image's command, and what that script reports."""
 
 import base64
 import json
 import posixpath
+import shlex
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from msgspec import structs
 
 from sky.model.cluster import Cluster, Host
 from sky.model.demand import demand_of
+from sky.model.errors import SkyError
 from sky.model.reporter import Reporter
 from sky.providers.cloud.hosts import WATCHDOG_FOLDER, boot_values, public_key
 from sky.providers.cloud.provider import ProvisionError, machine_of
@@ -17,6 +19,7 @@ from sky.providers.runpod import api
 from sky.providers.runpod.config import Details, api_url, details_of, volume_path, why_disk_is_not_kept
 from sky.providers.runpod.ledger import RunpodLedger
 from sky.remote.bootstrap import examine
+from sky.remote.credentials import registry_login_of
 from sky.remote.parallel import do_each
 from sky.remote.render import render
 from sky.state.clusters import change_cluster
@@ -25,10 +28,11 @@ from sky.transport.connect import transport_to
 
 _FAILURE = "sky cannot boot: "  # The boot script logs this before a cause that keeps sshd from starting.
 _SIZE_FILE = "/run/sky/size"
-_START = {"entrypoint": ["/bin/sh", "-c"], "cmd": ['eval "$(echo "$SKY_BOOT_SCRIPT" | base64 -d)"']}
+_START = ("/bin/sh", "-c", 'eval "$(echo "$SKY_BOOT_SCRIPT" | base64 -d)"')
+_NVIDIA_ENTRYPOINT = ["/opt/nvidia/nvidia_entrypoint.sh"]  # It prints a banner, and then runs its arguments.
 
 
-def start_settings(cluster: Cluster) -> dict[str, Any]:
+def start_settings(cluster: Cluster, reporter: Reporter) -> dict[str, Any]:
     """The `args` and `env` of a pod. They hold no secret: a pod ends itself with the key that RunPod gives it."""
     script = render(
         "runpod-boot.sh.j2",
@@ -41,7 +45,25 @@ def start_settings(cluster: Cluster) -> dict[str, Any]:
         links=_volume_links(details_of(cluster.offer)),
         **boot_values(cluster),
     )
-    return {"args": json.dumps(_START), "env": {"SKY_BOOT_SCRIPT": base64.b64encode(script.encode()).decode()}}
+    # The API describes only arguments to the entrypoint. The JSON form, which replaces it, is from RunPod's guides.
+    as_json = json.dumps({"entrypoint": _START[:-1], "cmd": _START[-1:]})
+    return {
+        "args": as_json if _has_own_entrypoint(cluster, reporter) else shlex.join(_START),
+        "env": {"SKY_BOOT_SCRIPT": base64.b64encode(script.encode()).decode()},
+    }
+
+
+def _has_own_entrypoint(cluster: Cluster, reporter: Reporter) -> bool:
+    """Whether the image has an entrypoint that may not run its arguments, as a model server's does not."""
+    if (image := details_of(cluster.offer).image) is None:
+        return False
+    from sky.remote.images.registry import Repository  # The default images need no registry client.
+
+    try:
+        return Repository(image, registry_login_of(cluster)).entrypoint("x86_64") not in ([], _NVIDIA_ENTRYPOINT)
+    except SkyError as error:
+        reporter.warn(f"{error} The pod boots only if the image has no entrypoint, or one that runs its arguments.")
+        return False
 
 
 def _volume_links(details: Details) -> dict[str, str]:

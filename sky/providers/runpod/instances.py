@@ -28,7 +28,7 @@ from sky.providers.runpod.ledger import Kind, RunpodLedger, RunpodState
 from sky.remote.credentials import registry_login_of
 from sky.remote.render import RayConfig
 from sky.state.clusters import change_cluster
-from sky.state.lookup import cluster_by_id
+from sky.state.lookup import all_clusters, cluster_by_id
 
 _LABEL = "SKY_CLUSTER"  # A pod has no tags, so this variable holds its PodLabel.
 _START_SECONDS = 1800  # A large image takes many minutes to pull.
@@ -87,11 +87,25 @@ def create(cluster: Cluster, ray_config: RayConfig, reporter: Reporter) -> list[
             raise
     pods, hosts = _await_running(ledger, reporter)
     ledger.adopt_key()
-    for late in (pod for pod in _labelled(cluster) if pod.id not in ledger.ids("pods")):
-        reporter.warn(f"RunPod created {late.name} long after the request, so it is not needed and is terminated.")
-        _delete_pod(late)
+    _terminate_late_pods(ledger, reporter)
     _record_price(cluster, pods, reporter)
     return hosts
+
+
+def _terminate_late_pods(ledger: RunpodLedger, reporter: Reporter) -> None:
+    """A pod may appear after its create was given up, and even after its cluster was taken down."""
+    ended = {cluster.id for cluster in all_clusters() if cluster.status == ClusterStatus.ENDED and _gave_up(cluster)}
+    for pod in api.list_pods():
+        label = _label_of(pod)
+        if label is None or pod.status == "TERMINATED" or pod.id in ledger.ids("pods"):
+            continue
+        if label.id == ledger.cluster.id or label.id in ended:
+            reporter.warn(f"RunPod created {pod.name} long after the request, so it is not needed and is terminated.")
+            _delete_pod(pod)
+
+
+def _gave_up(cluster: Cluster) -> bool:
+    return cluster.offer.provider == "runpod" and RunpodLedger(cluster).state.has_given_up
 
 
 def _launch(ledger: RunpodLedger, request: dict[str, Any], reporter: Reporter) -> None:
@@ -106,7 +120,7 @@ def _launch(ledger: RunpodLedger, request: dict[str, Any], reporter: Reporter) -
         request["mounts"]["network"][0]["volumeId"] = volumes.volume_id(ledger, details.network_volume, reporter)
     if details.has_login:
         request["registry"] = _registry_id(ledger, request["name"], reporter)
-    request |= container.start_settings(cluster)
+    request |= container.start_settings(cluster, reporter)
 
     def send(kind: Kind, index: int, name: str) -> None:
         label = PodLabel(

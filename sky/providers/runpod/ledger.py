@@ -34,6 +34,7 @@ class RunpodState(Struct, frozen=True, kw_only=True, omit_defaults=True):
     intent: PodIntent | None = None
     ids: dict[Kind, tuple[str, ...]] = {}  # These were created for the cluster. The head is the first of the pods.
     key: str | None = None  # This is the fingerprint of the API key that last saw them.
+    has_given_up: bool = False  # A create was never answered, and what it made was never listed.
 
     @property
     def reads_may_be_stale(self) -> bool:
@@ -79,12 +80,20 @@ class RunpodLedger(Ledger[RunpodState]):
                 return self.record(intent.kind, (*self.ids(intent.kind), found[0]))
             if not may_be_stale:
                 self._require_same_key()
-                return self.close(intent.name)
+                return self._give_up(intent, reporter)
         until = time.strftime("%H:%M", time.localtime(self.state.asked_at + CONSISTENCY_SECONDS + 60))
         raise SkyError(
             f"{cause}RunPod has not said whether it created {intent.name}, and does not list it yet. "
             f"So that nothing is rented twice, sky waits for it until {until}. Try again then."
         )
+
+    def _give_up(self, intent: PodIntent, reporter: Reporter) -> None:
+        self.change(intent=None, has_given_up=True)
+        outlook = {
+            "pods": " Should it still appear, it ends itself at its boot deadline, or at your next launch on RunPod.",
+            "clusters": " Should it still appear, it runs until your next launch on RunPod, so check RunPod's console.",
+        }
+        reporter.warn(f"RunPod never listed {intent.name}, so it counts as not created.{outlook.get(intent.kind, '')}")
 
     def pods(self) -> list[RentedPod]:
         """The recorded pods that have not ended, with the head first."""

@@ -84,6 +84,7 @@ class _Manifest(Struct):
 class _RunSettings(Struct):
     env: list[str] | None = field(name="Env", default=None)
     user: str | None = field(name="User", default=None)
+    entrypoint: list[str] | None = field(name="Entrypoint", default=None)
 
 
 class _Configuration(_Platform):
@@ -131,6 +132,15 @@ class Repository:
         if not variants:
             raise InvalidInputError(f"{self._image} has no image for Linux on x86-64 or aarch64. Name one that has.")
         return Image(self._image, digest, variants)
+
+    def entrypoint(self, machine: str) -> list[str]:
+        """Returns the entrypoint of the image for this CPU. It is empty if there is none, or no such image."""
+        if (variant := self.pin().variants.get(machine)) is None:
+            return []
+        config = self._document(f"manifests/{variant.digest}", variant.digest, _Manifest)[0].config
+        assert config is not None
+        settings = self._document(f"blobs/{config.digest}", config.digest, _Configuration)[0].config
+        return (settings and settings.entrypoint) or []
 
     def read(self, layer: ImageLayer) -> Iterator[bytes]:
         with self._explained(), self._get(f"blobs/{layer.digest}") as response:

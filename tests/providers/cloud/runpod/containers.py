@@ -42,6 +42,14 @@ exit 100
 _link_numbers = itertools.count()
 
 
+def command_of(pod):
+    """The images have no entrypoint. By RunPod's guides, `args` may also be JSON that gives one."""
+    if not pod["args"].startswith("{"):
+        return shlex.split(pod["args"])
+    start = json.loads(pod["args"])
+    return [*start["entrypoint"], *start["cmd"]]
+
+
 class _Forwarder(socketserver.BaseRequestHandler):
     def handle(self):
         def copy(source, target):
@@ -93,10 +101,9 @@ class Containers:
         if is_new and self._storage.path(RUNTIMES).exists():
             (share := host.path(f"{ROOT}/root/.local/share/sky")).mkdir(parents=True)
             subprocess.run(["cp", "--archive", "--link", self._storage.path(RUNTIMES), share], check=True)
-        start = json.loads(pod["args"])
         words = [f"{name}={value}" for name, value in ({"PATH": SYSTEM_PATH, "HOME": "/root"} | variables).items()]
         words += shlex.split("setpriv --reuid=65534 --regid=65534 --clear-groups") * ("nobody" in pod["image"])
-        command = ["sh", "-c", _ENTER, "enter", *self._mounts(pod), "--", *words, *start["entrypoint"], *start["cmd"]]
+        command = ["sh", "-c", _ENTER, "enter", *self._mounts(pod), "--", *words, *command_of(pod)]
         with open(host.path(LOG), "w") as log:
             host.popen(command, user="root", stdout=log, stderr=log)
         ports = [int(port.removesuffix("/tcp")) for port in pod["ports"]]

@@ -89,6 +89,20 @@ def test_a_pod_that_appears_after_it_was_given_up_is_terminated(user, runpod, th
     assert late["id"] not in runpod.fleet.pods and len(runpod.pods()) == (then == "start")
 
 
+def test_a_pod_that_appears_after_its_cluster_was_taken_down_is_terminated_by_the_next_launch(
+    user, runpod, monkeypatch
+):
+    runpod.fail(CREATE, NoReply())
+    with pytest.raises(SkyError, match="nothing is rented twice"):
+        user.launch()
+    monkeypatch.setattr(ledger, "CONSISTENCY_SECONDS", 0)
+    user.down()
+    assert user.heard_of("Should it still appear")
+    late = runpod.fleet.create_pod(runpod.bodies(CREATE)[0])
+    user.launch()
+    assert late["id"] not in runpod.fleet.pods and len(runpod.pods()) == 1 and user.heard_of("long after the request")
+
+
 def test_a_client_that_dies_during_a_create_resumes_with_the_same_pod(user, runpod, monkeypatch):
     def create_and_die(*arguments):
         real(*arguments)

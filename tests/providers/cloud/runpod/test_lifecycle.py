@@ -19,10 +19,12 @@ from sky.operations.clusters.status import mapped_endpoints
 from sky.operations.jobs.notices import unmet_keys
 from sky.providers.cloud.hosts import node_config_of
 from sky.providers.runpod import config, container
+from sky.remote.images.registry import Repository
 from sky.state.clusters import remove_cluster
 from sky.state.lookup import get_cluster
 from sky.task.options import Launching
 from tests.providers.cloud.runpod import description
+from tests.providers.cloud.runpod.containers import command_of
 from tests.providers.cloud.runpod.support import ACT, CREATE
 
 LOGIN = {"SKYPILOT_DOCKER_USERNAME": "me", "SKYPILOT_DOCKER_PASSWORD": "hunter2", "SKYPILOT_DOCKER_SERVER": "reg.test"}
@@ -168,7 +170,7 @@ def test_a_volumes_path_stays_text_in_the_request_and_the_boot_script(user, name
     offer = config.adapt(user.offers()[0], Task(volumes=volumes))
     cluster = structs.replace(new_cluster("c", offer, Launching()), has_been_up=True)
     assert node_config_of(ray_config_of(cluster))["mounts"]["network"][0]["path"] == f"/{name}"
-    script = base64.b64decode(container.start_settings(cluster)["env"]["SKY_BOOT_SCRIPT"])
+    script = base64.b64decode(container.start_settings(cluster, user)["env"]["SKY_BOOT_SCRIPT"])
     linking = script[script.index(b"\n    link ") : script.index(b"\n    keep_variables\n")]
     printing = b'link() { printf \'%s\\0\' "$@"; false; }; fail() { printf %s "$1"; }'
     shown = subprocess.run(["sh"], input=printing + linking, capture_output=True, check=True).stdout.decode()
@@ -184,3 +186,28 @@ def test_the_description_refuses_what_runpod_would():
     assert description.request_errors("GET", "/v2/catalog/gpus", {"cloud": "ALL"}, None)
     assert description.request_errors("GET", "/v2/pod", {}, None)
     assert description.reply_errors("GET", "/v2/pods", 200, "application/json", {"pods": [pod]})
+
+
+@pytest.mark.parametrize(
+    ("image", "entrypoint", "form"),
+    [
+        (None, None, "/bin/sh -c "),
+        ("docker:ubuntu", [], "/bin/sh -c "),
+        ("docker:nvidia/cuda", ["/opt/nvidia/nvidia_entrypoint.sh"], "/bin/sh -c "),
+        ("docker:team/server", ["python3", "-m", "server"], '{"entrypoint": '),
+    ],
+)
+def test_only_an_image_with_its_own_entrypoint_gets_a_start_command_in_json(
+    user, runpod, monkeypatch, image, entrypoint, form
+):
+    monkeypatch.setattr(Repository, "entrypoint", lambda self, machine: entrypoint)
+    user.launch(image_id=image)
+    [pod] = runpod.pods()
+    assert pod["args"].startswith(form) and command_of(pod)[:2] == ["/bin/sh", "-c"] and len(command_of(pod)) == 3
+
+
+def test_the_user_is_told_that_an_instant_cluster_cannot_end_itself_before_being_asked(user, runpod):
+    user.confirm = lambda question: False
+    with pytest.raises(SkyError, match="need a yes"):
+        user.launch({"num_nodes": 2}, network_tier="best")
+    assert user.heard_of("billed until `sky down`")
