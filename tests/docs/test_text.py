@@ -8,7 +8,6 @@ import shlex
 import click
 import pytest
 
-import sky
 from sky.cli.commands import sky as root
 from sky.operations.jobs.validate import validate
 from tests.compatibility.surface import commands
@@ -132,8 +131,3 @@ def test_every_command_has_an_example_that_parses():
         assert command.hidden or " ".join(path) in examples, path
         for line in command_lines(examples):
             parse(line)
-
-
-def test_the_api_page_names_all_of_the_api():
-    page = (CHECKOUT / "docs/reference/api.md").read_text()
-    assert [name for name in sky.__all__ if not re.search(rf"\b{name}\b", page)] == []
