@@ -5,6 +5,7 @@ The guardian starts it as `python -m sky.agent.keeper NODE_FOLDER LINK`, and hol
 
 import logging
 import os
+import signal
 import socket
 import sys
 import time
@@ -24,7 +25,7 @@ from sky.agent.processes import adopt_orphans
 from sky.agent.rpc import Handlers, Keepers, Peer, listen_tcp, serve, spawn
 from sky.agent.tls import ClusterTls
 from sky.agent.worker.gpu_watch import GpuWatch
-from sky.agent.worker.guardian import GuardianLink
+from sky.agent.worker.guardian import LAST_REPORT_SIGNAL, GuardianLink
 from sky.agent.worker.handlers import NodeHandlers
 from sky.agent.worker.ranks import Ranks
 from sky.agent.worker.services import RunFolder, Services
@@ -48,6 +49,11 @@ def _announce_preemption(node: NodeFolder, membership: Membership, ranks: Ranks)
     for member in membership.watch().members[1:]:
         with suppress(SkyError):
             keepers.at(member.report.index, member.report.endpoint).call(PreemptionNotice(), Done)
+
+
+def _exit_after_last_reports(handlers: NodeHandlers) -> None:
+    handlers.await_last_reports()
+    os._exit(0)
 
 
 def main(node: NodeFolder, guardian: GuardianLink) -> None:
@@ -96,6 +102,7 @@ def main(node: NodeFolder, guardian: GuardianLink) -> None:
             ReadGpus: lambda *_: own_gpus(config, ranks.claims),
             PreemptionNotice: lambda *_: ranks.give_preemption_notice(),
         }
+        signal.signal(LAST_REPORT_SIGNAL, lambda *_: _exit_after_last_reports(node_handlers))
         spawn(_repeat, services.check_worker)
         spawn(_repeat, partial(services.report_to, partial(services.renew_lease, head), RENEW_SECONDS))
     spawn(_repeat, services.check_gpus_and_disk)

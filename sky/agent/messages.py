@@ -209,6 +209,7 @@ class Member(Struct, frozen=True):
     is_starting: bool = False  # Its only problem is that Ray is not up yet.
     is_silent: bool = False
     is_given_up: bool = False  # It has been silent for so long that its other ranks count as lost too.
+    loss: str | None = None  # Its provider has said that it is gone, and why.
 
 
 class WatchMembers(Request, tag="WatchMembers"):

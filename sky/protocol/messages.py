@@ -380,6 +380,12 @@ class PreemptionNotice(Request, tag="GiveNotice"):
     """Says that the cloud or the HPC site is about to take the machines back."""
 
 
+class NodesLost(Request, tag="NodesLost"):
+    """Says that the provider no longer runs these nodes, so that the head stops waiting for their jobs."""
+
+    causes: dict[int, str]
+
+
 class Shutdown(Struct, frozen=True):
     """A node shuts down after `seconds` if it hears nothing more. 0 means now, and None means never."""
 
@@ -451,6 +457,7 @@ ClientRequest = (
     | Describe
     | SetAutostop
     | PreemptionNotice
+    | NodesLost
     | AwaitJobs
     | GetSpec
     | GetSlots

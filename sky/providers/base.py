@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, Literal
 
 from msgspec import Struct, structs
@@ -50,6 +51,7 @@ class ObservedState(Struct, frozen=True):
     nodes: tuple[NodeState, ...] = ()  # What an allocation turned out to hold.
     is_shutting_down: bool = False  # The cluster has begun to stop or terminate by itself.
     roster: Roster = ()  # The head of a pool's cluster has these hosts now.
+    lost_workers: dict[int, str] = {}  # These nodes are gone while their head runs. Each maps to the cause.
 
 
 class Diagnosis(Struct, frozen=True):
@@ -113,6 +115,10 @@ class Provider(ABC):
     @abstractmethod
     def create(self, cluster: Cluster, ray_config: RayConfig, reporter: Reporter) -> Sequence[Host]:
         """Provisions the hosts, or starts them again. Repeating the call provisions no more."""
+
+    def guarding_launch(self, cluster: Cluster) -> AbstractContextManager[None]:
+        """Surrounds the provisioning of pods, so that what it has made can be released if the client is killed."""
+        return nullcontext()
 
     def prepare_autostop(self, cluster: Cluster) -> None:
         """Makes the hosts able to honour `cluster.autostop`. It is called when they are up, and when that changes."""
@@ -192,6 +198,13 @@ def keys_without_effect(resources: Resources, *others: str) -> str:
     if resources.instance_type and not resources.accelerator:
         keys[0] += " (so any GPUs that it has must be asked for with --gpus)"
     return ", ".join(map(_in_words, keys))
+
+
+def how_to_reach_pod_port(cluster_name: str, port: int) -> str:
+    return (
+        "`ports` makes no Service, so only other pods reach the addresses that `sky status --endpoints` prints. "
+        f"From this machine, use `sky port-forward {cluster_name or 'CLUSTER'} {port}`."
+    )
 
 
 def _in_words(key: str) -> str:

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple, get_args
 
 from msgspec import json, structs
 
-from sky.model.cluster import REVISION, Cluster, Host, Node, RosterEntry
+from sky.model.cluster import REVISION, Cluster, Host, Node, Offer, RosterEntry
 from sky.model.errors import ClusterNotUpError, InvalidInputError, SkyError
 from sky.model.host_facts import HostFacts
 from sky.model.host_names import name_hosts
@@ -39,6 +39,7 @@ for file in $(grep -lszxF -e "$1" /proc/[0-9]*/cmdline); do grep -qszx guard "$f
 true
 """
 _READY_LIMIT = 90
+_SILENT_POD_SECONDS = 300  # After this long, Kubernetes itself evicts the pods of a node that does not answer.
 
 
 class Installation(NamedTuple):
@@ -189,6 +190,12 @@ def address_of(host: Host, facts: HostFacts) -> str:
     return host.address or (facts.interfaces[host.interface] if host.interface else facts.addresses[0])
 
 
+def give_up_seconds(offer: Offer) -> float:
+    settings = read_settings()
+    seconds = settings.give_up_hours * 3600
+    return min(seconds, max(settings.lease_seconds, _SILENT_POD_SECONDS)) if offer.in_pods else seconds
+
+
 def node_config(cluster: Cluster, index: int, ray_config: RayConfig) -> NodeConfig:
     """Returns the part of a node's configuration that does not depend on its host."""
     offer, settings = cluster.offer, read_settings()
@@ -207,7 +214,7 @@ def node_config(cluster: Cluster, index: int, ray_config: RayConfig) -> NodeConf
         credentials=credentials_of(cluster, with_tls=num_nodes > 1 or offer.in_allocation),
         lease_seconds=settings.lease_seconds,
         revision=REVISION,
-        give_up_seconds=settings.give_up_hours * 3600,
+        give_up_seconds=give_up_seconds(cluster.offer),
     )
 
 

@@ -63,5 +63,26 @@ def test_a_head_that_was_frozen_does_not_blame_its_workers(tmp_path, monkeypatch
     assert worker_after(500, step=1) == (True, True, True)
 
 
+def test_a_node_that_its_provider_has_lost_is_given_up_only_while_it_is_silent(tmp_path, monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(membership, "clock", lambda: now[0])
+    node = NodeFolder(str(tmp_path / "c-1/node-0"))
+    node.make()
+    members = membership.Membership(node, structs.replace(CONFIG, num_nodes=2))
+    members.renew(report := NodeReport(1, Endpoint("", 0), CONFIG.capacity, "k"))
+
+    def worker_after(seconds):
+        for _ in range(seconds):
+            now[0] += 1
+            (worker,) = members.watch().members
+        return worker.is_given_up, worker.loss
+
+    members.give_up({1: "was evicted"})
+    assert worker_after(1) == (False, None)
+    assert worker_after(10) == (True, "was evicted")
+    members.renew(report)
+    assert worker_after(20) == (False, None)
+
+
 def test_minus_one_turns_autostop_off():
     assert Autostop(idle_minutes=-1, down=True).if_on() is None

@@ -47,6 +47,19 @@ def test_a_guardian_that_dies_leaves_no_ray_and_loses_no_job_that_it_was_startin
     assert not orphans & {*pids_of(head, "gcs_server"), *pids_of(head, "raylet")}
 
 
+def test_a_worker_that_shuts_down_tells_the_head_how_its_jobs_ended_though_its_keeper_is_slow(subject):
+    worker = subject.worker
+    job_id = subject.submit("--gpus", ONLY_ON_WORKER, "--", "echo begun; sleep 601")
+    subject.wait_for_output(job_id, "begun")
+    guardian, keeper = subject.guardian_of(worker), pids_of(worker, "sky.agent.keeper")[0]
+    try:
+        worker.run(f"kill -STOP {keeper}; kill -TERM {guardian}; sleep 1; kill -CONT {keeper}", check=False)
+        assert subject.wait(job_id, timeout=20)["end_reason"] == "lost"
+    finally:
+        wait_for(lambda: not pids_of(worker, "sky.agent"), PATIENCE, "the worker to shut down")
+        subject.client.sky("start", subject.name)
+
+
 def test_on_a_full_head_jobs_end_wait_and_are_cancelled_without_a_restart(subject):
     running = subject.start_job(gpus=ONLY_ON_HEAD, ticks=4 * PATIENCE).first_job
     agent = pids_of(subject.head, "sky.agent.dispatch")

@@ -263,7 +263,7 @@ class AttemptRunner:
         is_started, lost_at, has_warned = False, None, False
         while True:
             lost_at = (lost_at or time.monotonic()) if self._nodes.is_lost(node) else None
-            if lost_at and self._gives_up(node, time.monotonic() - lost_at):
+            if self._gives_up(node, lost_at):
                 ended = self._give_up(rank, log)
                 break
             try:
@@ -293,22 +293,22 @@ class AttemptRunner:
             self.stop()
         self._release_lingering()
 
-    def _gives_up(self, node: int, seconds_lost: float) -> bool:
-        """Whether to stop waiting for a node whose lease has run out."""
+    def _gives_up(self, node: int, lost_at: float | None) -> bool:
+        """Whether to stop waiting for a node. `lost_at` is when its lease ran out, if it has."""
         if self._spec.needs_lease and not self.attempt.is_setup:
             # The node has ended the rank by now, if the grace period is the usual one.
-            return seconds_lost >= self._spec.grace_seconds - GRACE_SECONDS
-        return self._stopping or self._nodes.is_given_up(node)
+            return lost_at is not None and time.monotonic() - lost_at >= self._spec.grace_seconds - GRACE_SECONDS
+        return (self._stopping and lost_at is not None) or self._nodes.is_given_up(node)
 
     def _give_up(self, rank: int, log: LogCopy) -> RankEnded:
         node = self._slots[rank].node
-        name = self._nodes.name(node)
+        name, loss = self._nodes.name(node), self._nodes.loss_of(node)
         log.owe()
         self._nodes.suspect(node)  # If it is back already, it must still be told to end the rank.
-        if not self._spec.needs_lease:
+        if not (loss or self._spec.needs_lease):
             self._add_notes(f"{name} does not answer. Whatever is left of this job there is ended when it returns.")
         is_done = rank in self._lingering - self._serving
-        return RankEnded(SUCCESS if is_done else Outcome("lost", detail=f"{name} stopped answering"))
+        return RankEnded(SUCCESS if is_done else Outcome("lost", detail=loss or f"{name} stopped answering"))
 
     def _start_in_bundle(self, rank: int) -> bool:
         """Returns False if the rank's keeper must be asked to start it.

@@ -1,7 +1,7 @@
 """The head's knowledge of its nodes: which belong to it, what each holds, and whose lease has run out."""
 
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 
 from msgspec import DecodeError, json, structs
@@ -32,6 +32,7 @@ class Membership:
         self._reports = {report.index: report for report in self._stored()}
         # A lease that an earlier keeper granted may still be running.
         self._heard_at = dict.fromkeys(self._reports, clock())
+        self._losses: dict[int, str] = {}
         self._refreshed_at = clock()
         self.shutdown: Shutdown | None = None  # Every lease carries this.
         self.jobs_wait = False
@@ -70,6 +71,7 @@ class Membership:
         with self._changed:
             if self._roster and report.index not in self.node_ids:
                 return Lease(None, _REMOVAL)
+            self._losses.pop(report.index, None)
             known = self._reports.get(report.index)
             self._reports[report.index], self._heard_at[report.index] = report, clock()
             if known is None or (known.endpoint, known.capacity) != (report.endpoint, report.capacity):
@@ -79,6 +81,12 @@ class Membership:
             if known != report or report.index == 0:
                 self._refresh()
             return Lease(self._ray, self.shutdown, self.jobs_wait)
+
+    def give_up(self, causes: Mapping[int, str]) -> None:
+        """A loss counts only while its node is silent, since the node may have been replaced meanwhile."""
+        with self._changed:
+            self._losses |= causes
+            self._refresh()
 
     def change(self, request: ChangeRoster) -> None:
         with self._changed:
@@ -148,13 +156,15 @@ class Membership:
         if is_silent:
             problem = "it does not answer"
         is_starting = not (problem or has_ray)
+        loss = self._losses.get(report.index) if is_silent else None
         return Member(
             report,
             "Ray is starting" if is_starting else problem,
             lost=silence > self._config.lease_seconds + GRACE_SECONDS + 3,
             is_starting=is_starting,
             is_silent=is_silent,
-            is_given_up=silence > self._config.give_up_seconds,
+            is_given_up=loss is not None or silence > self._config.give_up_seconds,
+            loss=loss,
         )
 
     def _stored(self) -> list[NodeReport]:

@@ -86,6 +86,9 @@ class Nodes:
     def is_given_up(self, node_id: int) -> bool:
         return node_id not in self.ids or (node_id in self.members and self.members[node_id].is_given_up)
 
+    def loss_of(self, node_id: int) -> str | None:
+        return self.members[node_id].loss if node_id in self.members else None
+
     def disk_problem(self, node_id: int) -> str | None:
         return self.members[node_id].report.disk_problem if node_id in self.members else None
 

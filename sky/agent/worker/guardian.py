@@ -22,6 +22,8 @@ from sky.agent.processes import adopt_orphans, descendants, end_all, ours_among,
 from sky.agent.rank_files import add_record, write_pid
 from sky.agent.worker.supervisor import SIGNALS, Launch, supervise
 
+LAST_REPORT_SIGNAL = signal.SIGRTMIN  # A worker's keeper tells the head how its ranks ended, and then exits.
+_LAST_REPORT_SECONDS = 5
 _MAX_DESCRIPTORS = 250
 _SPARE_SECONDS = 0.5
 _ANSWER_SECONDS = 10
@@ -181,6 +183,12 @@ class Guardian:
         # Supervisors go first, while the keeper can still tidy up after them.
         supervisors = [child for child in psutil.Process().children() if child.pid in self._supervisors]
         end_all(lambda: supervisors, max(self._supervisors.values(), default=0) + 3)
+        if self._keeper:
+            # The head cannot tell a node that has shut down from one that is cut off, and would wait for its ranks.
+            with suppress(psutil.Error):
+                keeper = psutil.Process(self._keeper)
+                keeper.send_signal(LAST_REPORT_SIGNAL)
+                keeper.wait(_LAST_REPORT_SECONDS)
         end_all(descendants, grace=0)
 
 

@@ -43,6 +43,7 @@ from sky.protocol.wire import BLOCK, HEARTBEAT_SECONDS, Wire
 
 _LOG_POLL_SECONDS = 0.05
 _PROGRESS_POLL_SECONDS = 0.5
+_REPLY_SECONDS = 0.1  # A reply is sent only after its handler has returned.
 
 
 class NodeHandlers:
@@ -50,6 +51,7 @@ class NodeHandlers:
         self._node, self._ranks, self._staging = node, ranks, staging
         self._gpu_watch = gpu_watch
         self.usage = UsageMonitor(node)
+        self._watchers: set[Wire] = set()
 
     def table(self) -> Handlers:
         return {
@@ -68,6 +70,12 @@ class NodeHandlers:
             **transfer_handlers(self._node),
             **image_handlers(self._node),
         }
+
+    def await_last_reports(self) -> None:
+        """Returns once the head has been told how each rank that it watches has ended."""
+        while self._watchers:
+            time.sleep(_LOG_POLL_SECONDS)
+        time.sleep(_REPLY_SECONDS)
 
     def _prepare(self, request: Prepare, wire: Wire) -> Prepared | NeedSnapshots:
         is_setup = request.rank.attempt == SETUP_ATTEMPT
@@ -111,6 +119,13 @@ class NodeHandlers:
             return RuntimeFound(self._staging.container_runtime())
 
     def _watch(self, request: WatchRank, wire: Wire) -> RankEnded:
+        self._watchers.add(wire)
+        try:
+            return self._report_until_end(request, wire)
+        finally:
+            self._watchers.discard(wire)
+
+    def _report_until_end(self, request: WatchRank, wire: Wire) -> RankEnded:
         if request.starts:
             self._ranks.start(request.rank)
         rank, files = self._ranks.find(request.rank), RankFiles(self._node, request.rank)

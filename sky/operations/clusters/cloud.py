@@ -27,7 +27,7 @@ from sky.operations.clusters.lifecycle import (
     state_of_shutdown,
     unsaved_logs_message,
 )
-from sky.protocol.messages import Done, ListJobs, Resume
+from sky.protocol.messages import Done, ListJobs, NodesLost, Resume
 from sky.providers.base import ObservedState
 from sky.providers.cloud.provider import Cloud, ProvisionError
 from sky.providers.registry import provider
@@ -119,6 +119,13 @@ class CloudLifecycle(Lifecycle):
         if head.shutdown:
             return state_of_shutdown(head.shutdown, is_finished=False)
         return state_of_head(cluster, head, status_if_dead=ClusterStatus.INIT)
+
+    def _reconcile(self, cluster: Cluster, observed: ObservedState, reporter: Reporter) -> Cluster:
+        if observed.lost_workers and cluster.nodes:
+            # The head cannot ask the provider, and would take such a node for one that is only cut off.
+            with suppress(SkyError), Session(cluster) as session:
+                session.call(NodesLost(observed.lost_workers), Done)
+        return super()._reconcile(cluster, observed, reporter)
 
     def _save_final_history(self, cluster: Cluster, observed: ObservedState, reporter: Reporter) -> None:
         if observed.status == ClusterStatus.ENDED and cluster.autostop and cluster.autostop.down:

@@ -26,7 +26,7 @@ def warn_once_of_changed_config(cluster: Cluster, reporter: Reporter) -> None:
 
 def warn_of_changed_config(cluster: Cluster, reporter: Reporter) -> None:
     from sky.providers.pool.provider import PoolProvider
-    from sky.remote.bootstrap import read_config
+    from sky.remote.bootstrap import give_up_seconds, read_config
 
     changes, has_other_hosts = [], False
     with suppress(SkyError):  # An unreadable file is reported by the commands that depend on it.
@@ -36,7 +36,7 @@ def warn_of_changed_config(cluster: Cluster, reporter: Reporter) -> None:
         settings, running = read_settings(), read_config(cluster.nodes[0])
         if settings.lease_seconds != running.lease_seconds:
             changes.append("lease_seconds has changed")
-        if settings.give_up_hours * 3600 != running.give_up_seconds:
+        if give_up_seconds(cluster.offer) != running.give_up_seconds:
             changes.append("give_up_hours has changed")
     live = " `sky hosts add` and `sky hosts remove` change its hosts without a stop." * has_other_hosts
     _warn(cluster, [f"in config.yaml, {', '.join(changes)}"] if changes else [], reporter, live)

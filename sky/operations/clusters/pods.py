@@ -1,10 +1,14 @@
 """The lifecycle of a cluster of pods. They come and go like a cloud's hosts, but are free and can be replaced."""
 
+from msgspec import structs
+
 from sky.model.cluster import Cluster
 from sky.model.reporter import Reporter
+from sky.model.resources import Resources
 from sky.model.states import ClusterStatus
 from sky.operations.clusters.cloud import CloudLifecycle
 from sky.operations.clusters.lifecycle import Teardown, begin_teardown, change_cluster, drain_and_save_logs
+from sky.providers.base import how_to_reach_pod_port
 from sky.providers.registry import provider
 from sky.remote.bootstrap import run_verb
 from sky.remote.parallel import try_each
@@ -15,11 +19,21 @@ class PodLifecycle(CloudLifecycle):
     def provision(self, cluster: Cluster, reporter: Reporter) -> Cluster:
         from sky.operations.clusters import provision  # It is too heavy for `sky status`.
 
-        ray_config = provision.prepare(cluster, reporter)
-        hosts = provider(cluster.offer.provider).create(cluster, ray_config, reporter)
-        if (created := cluster_by_id(cluster.id)).offer.nodes != cluster.offer.nodes:
-            ray_config = provision.prepare(created, Reporter())  # Only the pods could tell which GPUs they got.
-        return provision.start_on_hosts(created, hosts, ray_config, reporter)
+        ray_config, source = provision.prepare(cluster, reporter), provider(cluster.offer.provider)
+        with source.guarding_launch(cluster):
+            hosts = source.create(cluster, ray_config, reporter)
+            if (created := cluster_by_id(cluster.id)).offer.nodes != cluster.offer.nodes:
+                ray_config = provision.prepare(created, Reporter())  # Only the pods could tell which GPUs they got.
+            return provision.start_on_hosts(created, hosts, ray_config, reporter)
+
+    def open_ports(self, cluster: Cluster, asked: Resources, reporter: Reporter) -> Cluster:
+        """Pods have no firewall of sky's, so the ports are only recorded."""
+        request = cluster.offer.request
+        if not (new := tuple(ports for ports in asked.ports if ports not in request.ports)):
+            return cluster
+        reporter.warn(how_to_reach_pod_port(cluster.name, new[0].ports[0]))
+        request = structs.replace(request, ports=request.ports + new)
+        return change_cluster(cluster, offer=structs.replace(cluster.offer, request=request))
 
     def has_hosts_to_replace(self, cluster: Cluster) -> bool:
         return provider(cluster.offer.provider).inspect(cluster).status != ClusterStatus.UP

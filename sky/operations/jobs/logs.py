@@ -15,6 +15,7 @@ from sky.model.jobs import NOTES, SETUP_ATTEMPT, Job, parse_stream, streams_in_o
 from sky.model.reporter import Reporter
 from sky.model.states import ClusterStatus, JobStatus
 from sky.operations.jobs.queue import (
+    check_pods_of,
     fall_back_on_history,
     find_job,
     list_jobs,
@@ -53,6 +54,7 @@ def write_log(
             reporter.pause()
             if request.until_end:
                 trouble.observe(job)
+                check_pods_of([job], session.cluster)
     if session.cluster.offer.in_allocation and not job.status.is_final:
         if request.until_end and not session.cluster.status.is_off:
             _await_allocation(session, request, reporter)  # The head fell silent; the site will say why.

@@ -53,6 +53,15 @@ def _has_just_lost_allocation(session: Session) -> bool:
     return session.cluster.status.is_off
 
 
+def check_pods_of(jobs: list[Job], cluster: Cluster) -> None:
+    """Asks Kubernetes if a running job cannot be seen. The head then hears of any pod that has gone."""
+    running = (job for job in jobs if job.status in (JobStatus.RUNNING, JobStatus.SETTING_UP))
+    if cluster.offer.in_pods and len(cluster.nodes) > 1 and any(job.reason for job in running):
+        from sky.operations.clusters.observe import refresh  # Healthy jobs spare loading the providers.
+
+        refresh(cluster_by_id(cluster.id), Reporter())
+
+
 def fall_back_on_history(session: Session, silence: HostUnreachableError, reporter: Reporter) -> None:
     """Makes the session read saved history from now on, if its cluster is off. Otherwise raises `silence`."""
     session.cluster = structs.replace(require_off(session.cluster, silence, reporter), nodes=())
@@ -83,6 +92,7 @@ def _list_jobs(session: Session, request: ListJobs, reporter: Reporter) -> Jobs:
             listing = session.call(request, Jobs)
             if listing.is_stale and _has_just_lost_allocation(session):
                 listing = session.call(request, Jobs)
+            check_pods_of(listing.jobs, session.cluster)
             return _with_end_of_allocation(listing, session.cluster)
         except HostUnreachableError as error:
             fall_back_on_history(session, error, reporter)

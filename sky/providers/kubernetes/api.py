@@ -34,10 +34,6 @@ class KubernetesError(ApiError):
     def is_forbidden(self) -> bool:
         return "(Forbidden)" in self.complaint
 
-    @property
-    def is_duplicate(self) -> bool:
-        return "(AlreadyExists)" in self.complaint
-
 
 class _Listing(Struct, Generic[T]):
     items: list[T]

@@ -6,12 +6,15 @@ A pod can end itself, but its object stays. A Job that has finished is deleted, 
 - With autodown, each running pod is adopted by a Job of its own, which finishes when that pod does.
 
 A user who may not make Jobs does without both. The pods still end, and sky's next command deletes them.
+A launch that is killed on a machine that stays on needs neither: a process there deletes what it made at once.
 """
 
 import math
+import os
+import subprocess
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from itertools import repeat
 
 from sky.model.cluster import Cluster
@@ -31,10 +34,35 @@ from sky.providers.kubernetes.manifests import (
 )
 from sky.providers.kubernetes.objects import KubernetesJob
 from sky.providers.kubernetes.pod_config import CONTAINER, merged
+from sky.transport.kubectl_command import kubectl_argv
 
 _KEPT_SECONDS = 15  # A client that is watching has this long to see how a pod ended.
 _RELEASE_SECONDS = 60
 _NEVER = 2**31 - 1
+# A later command may resume a killed launch, so this label tells what each process has made.
+_LAUNCH_LABEL, _THIS_PROCESS = "sky/launch", os.urandom(4).hex()
+# The pause lets a kubectl that the launch had started finish its work.
+_UNLESS_DISMISSED = 'read -r _ && exit; sleep 1; "$@" pods --now; "$@" jobs'
+
+
+@contextmanager
+def deleting_if_killed(api: KubernetesApi, cluster: Cluster) -> Iterator[None]:
+    """Deletes the pods and the launch guard that the block makes, if it is interrupted or this process dies in it."""
+    selector = f"{selector_of(cluster)},{_LAUNCH_LABEL}={_THIS_PROCESS}"
+    delete = kubectl_argv(api.namespace, "--request-timeout=20s", "delete", selector, "--wait=false")
+    with subprocess.Popen(
+        ["/bin/sh", "-c", _UNLESS_DISMISSED, "sh", *delete],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    ) as watcher:
+        try:
+            yield
+        except SkyError:
+            watcher.communicate(b"\n")  # The launch rolls back by itself.
+            raise
+        watcher.communicate(b"\n")
 
 
 class LaunchGuard:
@@ -44,12 +72,13 @@ class LaunchGuard:
         spec = {"parallelism": 0, "activeDeadlineSeconds": boot_seconds(), "ttlSecondsAfterFinished": 0}
         self._job: KubernetesJob | None = None
         with suppress(KubernetesError):
-            api.create([_job(cluster, self._name, "none", spec)], action="create a Job")
+            api.create([self.owning(_job(cluster, self._name, "none", spec))], action="create a Job")
             self._job = api.get("jobs", self._name, KubernetesJob)
         self._deadline = self._job.spec.active_deadline_seconds if self._job else 0
 
     def owning(self, manifest: Manifest) -> Manifest:
-        owned: Manifest = merged(manifest, _owned_by(self._job)) if self._job else manifest
+        labelled = merged(manifest, {"metadata": {"labels": {_LAUNCH_LABEL: _THIS_PROCESS}}})
+        owned: Manifest = merged(labelled, _owned_by(self._job)) if self._job else labelled
         return owned
 
     @property

@@ -27,12 +27,13 @@ from sky.providers.kubernetes.cleanup import LaunchGuard
 from sky.providers.kubernetes.instances import api_of, delete_pods, disown, list_pods, states_of
 from sky.providers.kubernetes.manifests import GROUP_LABEL, WATCHDOG_FILE, Manifest, details_of, pod_names
 from sky.providers.kubernetes.objects import Pod, Workload
-from sky.providers.kubernetes.states import PodPhase, PodState, state_of_pod
+from sky.providers.kubernetes.states import IMAGE_REMEDY, PodPhase, PodState, state_of_pod
 from sky.remote.bootstrap import examine, install_on
 from sky.remote.credentials import registry_login_of
 from sky.remote.parallel import do_each, try_each
 from sky.remote.render import RayConfig
 from sky.remote.runtime.install import probe_gpus
+from sky.remote.runtime.survey import OLDEST_GLIBC, survey
 from sky.state.clusters import change_cluster
 from sky.transport.connect import transport_to
 from sky.transport.kubectl_command import typed_kubectl
@@ -89,6 +90,8 @@ def create(cluster: Cluster, ray_config: RayConfig, reporter: Reporter) -> list[
             delete_pods(cluster, missing)
         raise
     hosts = [_host(cluster, pods[name]) for name in pod_names(cluster)]
+    if not cluster.has_been_up:
+        _require_usable_image(cluster, hosts[0])
     if cluster.offer.nodes[0].gpus and not details_of(cluster.offer).node_selector:
         _identify_gpus(cluster, hosts, reporter)
     if missing and cluster.has_been_up:
@@ -109,6 +112,16 @@ def _host(cluster: Cluster, pod: Pod) -> Host:
         watchdog_file=WATCHDOG_FILE,
         setup_round=1 + zlib.crc32(pod.metadata.uid.encode()),
     )
+
+
+def _require_usable_image(cluster: Cluster, head: Host) -> None:
+    facts = survey(transport_to(head.login), head.root, head.python)
+    lacking = list(facts.missing_tools)
+    if facts.glibc is None or facts.glibc < OLDEST_GLIBC:
+        lacking.append("glibc {}.{} or later, which Ray needs".format(*OLDEST_GLIBC))
+    if lacking:
+        image = details_of(cluster.offer).image
+        raise ProvisionError(f"The image {image} lacks {' and '.join(lacking)}. {IMAGE_REMEDY}.", any_machine=True)
 
 
 def _clear_the_way(cluster: Cluster, reporter: Reporter) -> set[str]:

@@ -24,6 +24,7 @@ from sky.providers.kubernetes.manifests import (
     claim_name,
     details_of,
     has_secret,
+    pod_name,
     pod_names,
     prefix_of,
     selector_of,
@@ -67,7 +68,7 @@ def _events_of(api: KubernetesApi, name: str, pod: Pod | None) -> list[Event]:
 
 
 def observe(cluster: Cluster) -> ObservedState:
-    pods, head = list_pods(cluster), pod_names(cluster)[0]
+    pods, head = list_pods(cluster), pod_name(cluster, 0)
     keeps_queue = details_of(cluster.offer).state_mount is not None
     if not pods:
         _require_same_server(cluster)
@@ -81,7 +82,7 @@ def observe(cluster: Cluster) -> ObservedState:
 
 def _how_adopted_head_ended(cluster: Cluster, keeps_queue: bool) -> str | None:
     """Returns None if the head is known to have been lost. A Job's events outlive it, as a rule by an hour."""
-    api, head = api_of(cluster), pod_names(cluster)[0]
+    api, head = api_of(cluster), pod_name(cluster, 0)
     if any(job.name == head for job in cleanup.jobs_of(api, cluster)):
         return None
     selector = f"--field-selector=involvedObject.kind=Job,involvedObject.name={head}"

@@ -92,8 +92,12 @@ def prefix_of(cluster: Cluster) -> str:
     return f"sky-{'-'.join(words)[:34].strip('-')}-{cluster.id[:8]}"
 
 
+def pod_name(cluster: Cluster, index: int) -> str:
+    return f"{prefix_of(cluster)}-{index}"
+
+
 def pod_names(cluster: Cluster) -> list[str]:
-    return [f"{prefix_of(cluster)}-{index}" for index in range(len(cluster.offer.nodes))]
+    return [pod_name(cluster, index) for index in cluster.offer.node_ids]
 
 
 def claim_name(cluster: Cluster, position: int) -> str:
@@ -175,7 +179,7 @@ def _merger(pod_config: Manifest) -> Callable[..., str]:
 
 def pod_manifest(cluster: Cluster, template: Manifest, index: int) -> Manifest:
     """`template` is the Ray cluster YAML's `node_config`."""
-    metadata = {"name": pod_names(cluster)[index], "labels": {NODE_LABEL: str(index)}, "annotations": _record(cluster)}
+    metadata = {"name": pod_name(cluster, index), "labels": {NODE_LABEL: str(index)}, "annotations": _record(cluster)}
     container = {"name": CONTAINER, "args": [f"{root_of(cluster)}/clusters/{cluster.folder_name}/node-{index}"]}
     pod: Manifest = merged(template, {"metadata": metadata, "spec": {"containers": [container]}})
     return copy.deepcopy(pod)

@@ -10,7 +10,7 @@ from sky.model.images import container_image, full_image_name, registry_login
 from sky.model.reporter import Reporter
 from sky.model.resources import Resources
 from sky.model.task import Task
-from sky.providers.base import OfferRequest, Offers, keys_without_effect, why_it_needs_a_cloud
+from sky.providers.base import OfferRequest, Offers, how_to_reach_pod_port, keys_without_effect, why_it_needs_a_cloud
 from sky.providers.kubernetes.api import KubernetesError
 from sky.providers.kubernetes.catalog import NodeSize, PodSize, list_nodes, pod_sizes
 from sky.providers.kubernetes.config import NAME, PodPlace, places, unread_task_keys
@@ -46,7 +46,7 @@ def find_offers(request: OfferRequest, reporter: Reporter) -> Offers:
                     surveyed[place.infra] = list_nodes(place), mounts_for(task, place.namespace)
                 nodes, mounts = surveyed[place.infra]
                 sizes = pod_sizes(resources, task.num_nodes, nodes, place.settings)
-                offers += [_offer(task, resources, place, size, mounts) for size in sizes]
+                offers += [_offer(request, resources, place, size, mounts) for size in sizes]
             except SkyError as error:
                 # A task that may run elsewhere must not go there unnoticed because a login has expired.
                 if isinstance(error, KubernetesError) and (len(allowed) > 1 or not resources.infra):
@@ -55,8 +55,10 @@ def find_offers(request: OfferRequest, reporter: Reporter) -> Offers:
     return Offers(offers, refusals)
 
 
-def _offer(task: Task, resources: Resources, place: PodPlace, size: PodSize, mounts: tuple[VolumeMount, ...]) -> Offer:
-    settings = place.settings
+def _offer(
+    request: OfferRequest, resources: Resources, place: PodPlace, size: PodSize, mounts: tuple[VolumeMount, ...]
+) -> Offer:
+    task, settings = request.task, place.settings
     queue = settings.kueue and settings.kueue.local_queue_name
     pod_config = merged({"metadata": {"labels": {QUEUE_LABEL: queue} if queue else {}}}, settings.pod_config)
     has_exact_memory = resources.memory is not None and not resources.memory.at_least
@@ -81,7 +83,7 @@ def _offer(task: Task, resources: Resources, place: PodPlace, size: PodSize, mou
         nodes=(size.capacity,) * task.num_nodes,
         request=resources,
         in_pods=True,
-        warnings=_warnings(task, resources),
+        warnings=_warnings(task, resources, request.cluster_name),
         details=to_builtins(details),
     )
 
@@ -96,11 +98,11 @@ def _image(task: Task, resources: Resources, place: PodPlace) -> str:
     return full_image_name(image, registry_login(task.envs | task.secrets)) if image else DEFAULT_IMAGE
 
 
-def _warnings(task: Task, resources: Resources) -> tuple[str, ...]:
+def _warnings(task: Task, resources: Resources, cluster_name: str) -> tuple[str, ...]:
     unused = keys_without_effect(structs.replace(resources, labels={}, ports=(), image_id=None), "walltime")
     warnings = []
     if keys := ", ".join(filter(None, (unused, *unread_task_keys(task)))):
         warnings.append(f"These have no effect on Kubernetes: {keys}. `pod_config` changes the pods in other ways.")
     if resources.ports:
-        warnings.append("`ports` makes no Service. Other pods reach a pod's address, and `sky port-forward` any port.")
+        warnings.append(how_to_reach_pod_port(cluster_name, resources.ports[0].ports[0]))
     return tuple(warnings)

@@ -1,6 +1,7 @@
 """Runs clusters as pods. Only a launch needs the modules that plan and make them, so those are loaded there."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal
 
 from sky.model.cluster import Cluster, Host, Offer
@@ -9,7 +10,7 @@ from sky.model.reporter import Reporter
 from sky.model.resources import Infra
 from sky.model.task import Task
 from sky.providers.base import Diagnosis, GpuListing, ObservedState, OfferRequest, Offers, OfferSource
-from sky.providers.kubernetes import catalog, check, instances, manifests, offers
+from sky.providers.kubernetes import catalog, check, cleanup, instances, manifests, offers
 from sky.providers.kubernetes.api import kubeconfig_files
 from sky.providers.kubernetes.config import NAME, places, task_settings
 from sky.providers.kubernetes.pod_config import read_pod_config
@@ -82,6 +83,9 @@ class KubernetesProvider(OfferSource):
         from sky.providers.kubernetes import creation  # It loads the installer, which `sky status` does without.
 
         return creation.create(cluster, ray_config, reporter)
+
+    def guarding_launch(self, cluster: Cluster) -> AbstractContextManager[None]:
+        return nullcontext() if cluster.has_been_up else cleanup.deleting_if_killed(instances.api_of(cluster), cluster)
 
     def why_cannot(self, offer: Offer, ending: Literal["stop", "autostop", "autodown"]) -> str | None:
         if ending == "autodown" or manifests.details_of(offer).state_mount:

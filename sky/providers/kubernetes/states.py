@@ -59,6 +59,7 @@ _PULL_REMEDY = (
     "Check the image's name. A private one needs SKYPILOT_DOCKER_USERNAME and SKYPILOT_DOCKER_PASSWORD, or "
     "imagePullSecrets in `pod_config`"
 )
+IMAGE_REMEDY = "Use an image that is based on Debian, Ubuntu or RHEL, not Alpine or a distroless one"
 _START_FAILURES = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError", "CrashLoopBackOff")
 _SETBACK_EVENTS = ("FailedMount", "FailedAttachVolume", "FailedCreatePodSandBox", "NetworkNotReady")
 _SCALE_UP_EVENTS = ("TriggeredScaleUp", "Nominated")
@@ -77,7 +78,7 @@ def state_of_pod(pod: Pod | None, events: Sequence[Event] = ()) -> PodState:
         return PodState(own_end, "ended by itself", since)
     if ended and ended.reason in ("StartError", "ContainerCannotRun"):
         text = _with_detail("could not start; its image needs /bin/sh, bash and glibc", ended.message)
-        return PodState(PodPhase.CANNOT_START, text)
+        return PodState(PodPhase.CANNOT_START, f"{text}. {IMAGE_REMEDY}")
     if ended or status.phase in ("Failed", "Succeeded"):
         return PodState(PodPhase.LOST, _why_it_ended(pod, ended, events), since)
     if pod.metadata.deletion_timestamp:
@@ -176,7 +177,17 @@ def state_of_cluster(cluster: Cluster, pods: dict[str, PodState], *, keeps_queue
     if head.phase.is_over and (not can_restart or all(state.phase.is_over for state in pods.values())):
         return ObservedState(off, reason, head.since)
     has_just_ended = first.phase in _OWN_ENDS.values() and time.time() - (first.since or 0) < _SHUTDOWN_SECONDS
+    lost = _lost_workers(pods) if head.phase == PodPhase.RUNNING and not has_just_ended else {}
     if first.phase == PodPhase.TERMINATING or has_just_ended:
-        return ObservedState(ClusterStatus.INIT, reason, is_shutting_down=True)
+        return ObservedState(ClusterStatus.INIT, reason, is_shutting_down=True, lost_workers=lost)
     remedy = f"; `sky start {cluster.name}` replaces it" if first.phase.is_over else ""
-    return ObservedState(ClusterStatus.INIT, reason + remedy)
+    return ObservedState(ClusterStatus.INIT, reason + remedy, lost_workers=lost)
+
+
+def _lost_workers(pods: dict[str, PodState]) -> dict[int, str]:
+    """A pod on a node that is down stays terminating for ever, so that counts too."""
+    return {
+        index: f"pod {name} {state.text}"
+        for index, (name, state) in enumerate(pods.items())
+        if state.phase.is_over or state.phase == PodPhase.TERMINATING
+    }

@@ -270,14 +270,23 @@ def observe(cluster: Cluster) -> ObservedState:
         return ObservedState(ClusterStatus.INIT, "RunPod does not list all its pods yet")
     if not pods:
         return ObservedState(ClusterStatus.ENDED, "RunPod no longer has its pods")
+    lost = _lost_workers(ledger.ids("pods"), pods)
     if len(pods) < size:
-        return ObservedState(ClusterStatus.INIT, f"{size - len(pods)} of its {size} pods ended")
+        return ObservedState(ClusterStatus.INIT, f"{size - len(pods)} of its {size} pods ended", lost_workers=lost)
     counts = Counter(pod.status for pod in pods)
     if counts.keys() == {"EXITED"}:
         return ObservedState(ClusterStatus.STOPPED)
     if counts.keys() == {"RUNNING"}:
         return ObservedState(ClusterStatus.UP)
-    return ObservedState(ClusterStatus.INIT, "its pods: " + ", ".join(f"{n} {s.lower()}" for s, n in counts.items()))
+    states = ", ".join(f"{count} {status.lower()}" for status, count in counts.items())
+    return ObservedState(ClusterStatus.INIT, f"its pods: {states}", lost_workers=lost)
+
+
+def _lost_workers(ids: tuple[str, ...], pods: list[RentedPod]) -> dict[int, str]:
+    running = {pod.id for pod in pods if pod.status == "RUNNING"}
+    if ids[0] not in running:
+        return {}
+    return {index: f"RunPod no longer runs pod {one}" for index, one in enumerate(ids) if one not in running}
 
 
 # Stopping and terminating

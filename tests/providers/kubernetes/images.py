@@ -56,6 +56,14 @@ def write_pause(path):
         archive.add(shutil.which("busybox"), "busybox")
 
 
+def write_busybox(path):
+    """The layer has a shell and the usual tools, but neither bash nor glibc."""
+    tools = subprocess.run(["busybox", "--list"], capture_output=True, text=True, check=True).stdout.split()
+    with tarfile.open(path, "w") as archive:
+        for tool in tools:
+            _add(archive, f"bin/{tool}", link="/busybox")
+
+
 def write_base(path):
     """The layer has glibc, bash and coreutils, and neither Python, tar, gzip nor grep."""
     programs = _files_of("bash", "dash", "coreutils", "libc6", "libstdc++6", "libgcc-s1")

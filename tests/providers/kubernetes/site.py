@@ -218,6 +218,7 @@ class Kubernetes:
             )
             self._serve(name, "docker-registry", "serve", f"{name}.yaml")
         self._push("pause", images.write_pause, None, "--entrypoint=/busybox,sleep,inf")
+        self._push("busybox", images.write_busybox, "pause", "--env=PATH=/bin")
         self._push("bare", images.write_base, None, "--env=PATH=/usr/bin")
         self._push("python", images.write_python, "bare", "--env=PATH=/opt/own/bin:/usr/local/bin:/usr/bin")
         self._push("nvidia-smi", images.write_nvidia_smi, "python")

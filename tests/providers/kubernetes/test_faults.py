@@ -9,6 +9,7 @@ import pytest
 
 from sky.providers.kubernetes.pod_config import _typed
 from tests.bed import wait_for
+from tests.providers.cloud.runpod import FakeRunpod
 from tests.providers.kubernetes import images
 
 pytestmark = [pytest.mark.heavy, pytest.mark.empty_hosts]
@@ -26,8 +27,23 @@ def test_no_pod_stays_when_one_cannot_be_scheduled(ada):
     ada.apply("Pod", "other", spec={"containers": [ada.site.holder_of_gpus(2)], "terminationGracePeriodSeconds": 0})
     said = refusal(ada, resources={"accelerators": "H100:2"}, num_nodes=2)
     assert "is pending (0/2 nodes are available: 2 Insufficient nvidia.com/gpu)" in said and "-r keeps trying" in said
-    assert ada.leftovers() == ["pod/other"]
+    assert said.count("Ask for less") == 1 and ada.leftovers() == ["pod/other"]
     assert "its nodes are: 2 with 2x H100" in refusal(ada, resources={"accelerators": "H100:4"})
+
+
+def test_a_full_kubernetes_fails_over_to_the_next_alternative_and_asks_before_paying(ada):
+    ada.apply("ResourceQuota", "full", spec={"hard": {"pods": "0"}})
+    wait_for(lambda: ada.site.get("quota", "full", "-n", ada.namespace).get("status"))
+    ada.laptop.write(
+        "~/task.yaml", "resources: {ordered: [{infra: k8s}, {infra: runpod}]}\nrun: echo $SKY_CLUSTER_INFO"
+    )
+    with FakeRunpod(ada.site.bed) as runpod:
+        runpod.equip(ada.laptop)
+        unasked = ada.sky("launch", "-c", "c", "task.yaml", check=False).stderr
+        assert unasked.count("refuses a pod") == 1 and "an hour?" in unasked and runpod.pods() == []
+        assert '"cloud": "runpod"' in ada.sky("launch", "-y", "-c", "c", "task.yaml").stdout
+        ada.sky("down", "-y", "c")
+        assert runpod.leftovers() == ada.leftovers() == []
 
 
 def test_no_pod_stays_when_the_quota_refuses_one(ada):
@@ -45,7 +61,9 @@ def test_an_image_that_cannot_be_pulled_or_started(ada):
     ):
         said = refusal(ada, resources={"image_id": f"docker:{image}"})
         assert "cannot pull its image" in said and cause in said.lower(), said
-    assert "its image needs /bin/sh" in refusal(ada, resources={"image_id": f"docker:{ada.site.image('pause')}"})
+    for image in ("pause", "busybox"):  # The first has no shell, like a distroless image. The second is like Alpine.
+        said = refusal(ada, resources={"image_id": f"docker:{ada.site.image(image)}"})
+        assert said.count("Use an image that is based on") == 1 and "-r keeps trying" not in said, said
     assert ada.leftovers() == []
 
 
@@ -131,6 +149,29 @@ def test_an_eviction_by_the_kubelet(ada):
     said = ada.sky("exec", "full", "--", "true", check=False).stderr
     assert 'was evicted by its node (Usage of EmptyDir volume "small" exceeds the limit' in said
     assert ada.leftovers() == []
+
+
+def test_a_job_ends_when_its_worker_is_killed_without_a_word(ada):
+    """All processes of the pod end at once, as when its node fails or its container runs out of memory."""
+    ada.launch("pair", num_nodes=2)
+    worker, job = ada.pod_names()[1], ("exec", "pair", "--num-nodes", "2")
+
+    def kill_worker():
+        # Inside the pod, -1 means the processes of its own PID namespace.
+        ada.site.kubectl("exec", "-n", ada.namespace, worker, "--", "sh", "-c", "kill -KILL -1", check=False)
+        ada.site.kubectl("delete", "pod", "-n", ada.namespace, worker, "--force")
+
+    follower = ada.laptop.sky_popen(*job, "--", "echo begun; sleep 1000")
+    assert "begun" in follower.stdout.readline()
+    kill_worker()
+    assert f"rank 1 was lost: pod {worker} " in follower.communicate(timeout=120)[1]
+
+    ada.sky("start", "-y", "pair")
+    ada.sky(*job, "-d", "--", "echo begun; sleep 1000")
+    wait_for(lambda: ada.sky("logs", "pair", "2", "--no-follow", check=False).stdout.count("begun") == 2, 60)
+    kill_worker()
+    wait_for(lambda: ada.jobs("pair")[2]["end_reason"] == "lost", 120)
+    ada.sky("down", "-y", "pair")
 
 
 def test_a_managed_job_recovers_from_an_eviction(ada):

@@ -200,24 +200,33 @@ def start_a_launch_that_waits(user):
     return launch
 
 
-def test_a_killed_launch_leaves_nothing_and_a_living_one_keeps_its_pods(ada):
+def test_a_launch_whose_laptop_goes_off_leaves_nothing_and_a_living_one_keeps_its_pods(ada):
     ada.configure(clusters={"boot_deadline_minutes": 0.25}, provision_timeout=-1)
     launch = start_a_launch_that_waits(ada)
     wait_for(lambda: ada.site.get("jobs", "-n", ada.namespace)["items"][0]["spec"]["activeDeadlineSeconds"] > 35, 90)
     assert "Insufficient nvidia.com/gpu" in ada.status("cut")["reason"]
     assert sorted(pod["status"]["phase"] for pod in ada.pods()) == ["Pending", "Running", "Running"]
-    launch.kill()
+    ada.laptop.power_off()
+    launch.wait()
     wait_for(lambda: ada.leftovers() == ["pod/other"], 90)
+    ada.laptop.power_on()
     assert "its launch was never finished" in ada.sky("status").stderr
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
-def test_an_interrupted_launch_leaves_nothing_under_a_narrow_role(add_user, how):
-    nora = add_user("nora")
-    nora.configure(provision_timeout=-1, gpus={"H100": {"nvidia.com/gpu.product": H100}})
-    launch = start_a_launch_that_waits(nora)
+@pytest.mark.parametrize(("name", "how"), [("nora", signal.SIGINT), ("nora", signal.SIGKILL), ("ada", signal.SIGKILL)])
+def test_an_interrupted_launch_leaves_nothing(add_user, name, how):
+    user = add_user(name)
+    user.configure(provision_timeout=-1, gpus={"H100": {"nvidia.com/gpu.product": H100}})
+    launch = start_a_launch_that_waits(user)
     launch.send_signal(how)
     launch.communicate(timeout=120)
-    if how == signal.SIGKILL:
-        nora.sky("down", "-y", "cut")
-    assert nora.leftovers() == ["pod/other"]
+    wait_for(lambda: user.leftovers() == ["pod/other"], 60)
+    assert "its launch was never finished" in user.sky("status", "-r").stderr
+
+
+def test_a_later_launch_adds_a_port_and_keeps_autodown(ada):
+    assert "`sky port-forward web 8080`" in ada.launch("web", "-i", "60", "--down", resources={"ports": 8080}).stderr
+    before = ada.leftovers()
+    assert "`sky port-forward web 9000`" in ada.launch("web", resources={"ports": 9000}).stderr
+    assert ada.leftovers() == before and ada.status("web")["ports"] == ["8080", "9000"]
+    ada.sky("down", "-y", "web")

@@ -109,3 +109,9 @@ def test_a_worker_that_ended_itself_means_a_shutdown_only_for_a_while():
     assert (
         "`sky start c` replaces it" in observed(PodPhase.RUNNING, PodPhase.ENDED_ITSELF, since=time.time() - 600).reason
     )
+
+
+def test_only_a_head_that_runs_is_told_of_lost_workers():
+    workers = (PodPhase.RUNNING, PodPhase.LOST, PodPhase.STARTING, PodPhase.TERMINATING)
+    assert observed(PodPhase.RUNNING, *workers).lost_workers == {2: "pod p2 has trouble", 4: "pod p4 has trouble"}
+    assert observed(PodPhase.LOST, *workers, keeps_queue=True).lost_workers == {}
