@@ -14,6 +14,7 @@ _REPORTED_MIB_PER_GB = 930
 _SIZES = (12, 16, 32, 40, 64, 80, 96)
 
 # The patterns are compiled on first use, since a `sky exec` that names no GPU type needs none of them.
+_PLAIN_NAME = r"([A-Z]?[0-9]{1,4}[A-Z]?|RTXPRO[0-9]{4})(?:-([0-9]{2,3})GB)?"  # Examples are T4, 1080 and A100-80GB.
 _MIG_PROFILE = r"(?:MIG[ _-]*)?((?:\d+C\.)?\d+G\.\d+GB(?:[+.-](?:ME|GFX)(?:\.ALL)?)?)$"
 _BRAND = (
     r"(NVIDIA|CORPORATION|GEFORCE|TESLA|QUADRO|GRID|JETSON|GTX|RTX|AMD|INSTINCT|RADEON"
@@ -117,6 +118,13 @@ def declared_gpus(counts: dict[str, int]) -> tuple[Gpu, ...]:
 
 @lru_cache(maxsize=4096)
 def _parse(name: str) -> _Name:
+    """Most names are a bare model, which spares a command from compiling all the other patterns."""
+    if plain := re.fullmatch(_PLAIN_NAME, name):
+        return _Name(plain[1], plain[1].removeprefix("RTX"), int(plain[2]) if plain[2] else None, "")
+    return _parse_any(name)
+
+
+def _parse_any(name: str) -> _Name:
     text = _product_name(name).upper().strip()
     mig_profile = ""
     if found := re.search(_MIG_PROFILE, text):

@@ -2,8 +2,10 @@ import random
 import re
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from sky.model.gpu_names import declared_gpus, matches, type_of
+from sky.model.gpu_names import _PLAIN_NAME, _parse, _parse_any, declared_gpus, matches, type_of
 
 NAMES = {
     "NVIDIA GeForce GTX 1070 Ti": "1070Ti",
@@ -119,3 +121,9 @@ def test_declared_gpus_are_numbered_in_order_for_each_vendor():
 def test_an_abbreviated_edition_names_the_same_type(typed):
     assert matches(typed, type_of("NVIDIA RTX PRO 6000 Blackwell Workstation Edition"))
     assert not matches(typed, type_of("NVIDIA RTX PRO 5000 Blackwell"))
+
+
+@settings(max_examples=1000)
+@given(st.from_regex(_PLAIN_NAME, fullmatch=True))
+def test_the_short_way_for_a_plain_name_agrees_with_the_full_rules(name):
+    assert _parse(name) == _parse_any(name)
