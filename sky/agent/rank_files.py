@@ -21,6 +21,7 @@ from sky.agent.layout import NodeFolder
 from sky.agent.messages import Outcome, RankId, RankProgress
 from sky.common.atomic import write_private
 from sky.common.file_locks import try_lock
+from sky.common.job_notes import append_notes
 from sky.model.jobs import GRACE_SECONDS, NOTES, JobUsage, stream_name
 
 _RECORD_SIZE = 1024
@@ -98,7 +99,7 @@ def add_notes(node: NodeFolder, job_id: int, notes: tuple[str, ...]) -> None:
                 file.seek(0)
                 known = file.read()
                 lines = dict.fromkeys(f"{note}\n".encode(errors="backslashreplace") for note in notes)
-                file.writelines(line for line in lines if line not in known)
+                append_notes(node.job(job_id), file, b"".join(line for line in lines if line not in known))
 
 
 # The liveness files in the run folder

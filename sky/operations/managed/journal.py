@@ -17,6 +17,7 @@ from msgspec import Struct, structs
 
 from sky.common import interruption
 from sky.common.atomic import write_private
+from sky.common.job_notes import append_notes
 from sky.model.cluster import Cluster
 from sky.model.demand import demand_of
 from sky.model.jobs import NOTES, parse_stream, stream_name, streams_in_order, summarize
@@ -168,8 +169,9 @@ class Journal(Reporter):
             self._last_note = text
             with suppress(OSError):
                 os.makedirs(self._job_folder, exist_ok=True)
-                with open(f"{self._job_folder}/{NOTES}", "a", errors="backslashreplace") as file:
-                    print(time.strftime("[%m-%d %H:%M:%S]"), text, file=file)
+                line = f"{time.strftime('[%m-%d %H:%M:%S]')} {text}\n"
+                with open(f"{self._job_folder}/{NOTES}", "ab") as file:
+                    append_notes(self._job_folder, file, line.encode(errors="backslashreplace"))
 
     def warn(self, text: str) -> None:
         self.note(f"Warning: {text}")

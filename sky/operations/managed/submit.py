@@ -109,7 +109,7 @@ def submit(pipeline: Pipeline, queueing: Queueing, max_cost: float | None, repor
     with Notices(cluster.id) as notices:
         if is_here and notices.is_new("local controller"):
             reporter.warn(
-                "Its controller runs on this machine, so recovery pauses while this machine sleeps. "
+                "The controller of managed jobs runs on this machine, so recovery pauses while it sleeps. "
                 "To prevent that, name an always-on cluster in config.yaml: `jobs: {controller: NAME}`."
             )
     return job_ids
