@@ -121,3 +121,5 @@ def test_a_head_that_reaches_the_registry_downloads_once_for_all_nodes_and_clust
         offline = cluster.launch(*job)
         assert offline.stdout.count("shared") == 3 and "uses the image that lab has" in offline.stderr
         laptop.sky("down", "-y", "lab")
+        laptop.sky("clean", "lab", "--only", "images", "-y")
+        assert [host.run("ls ~/.local/share/sky/images").stdout for host in (one, two)] == ["", ""]

@@ -14,6 +14,7 @@ from msgspec import DecodeError, msgpack
 from sky.agent.containers.gpus import find_driver, gpu_access
 from sky.agent.containers.layers import container_folder, layer_path, own_variant
 from sky.agent.containers.plan import HELD_PREFIX, PLAN_FILE, TOOLS, ContainerPlan
+from sky.agent.containers.records import record_use
 from sky.agent.containers.runtimes import remove_docker_containers
 from sky.agent.containers.tools import Tools, make_tools
 from sky.agent.layout import NodeFolder
@@ -88,6 +89,8 @@ class Containers:
         """Writes the plan of a rank's container, which its launcher reads."""
         node, container, is_setup = self._node, request.spec.container, request.rank.attempt == SETUP_ATTEMPT
         assert container is not None
+        if self._config.index:
+            record_use(node, container)
         variant, tools = own_variant(container.image), self._current_tools(login)
         access = gpu_access(gpus, is_setup=is_setup)
         shared = ("/tmp", node.run, node.cluster, *filter(os.path.exists, (f"{node.root}/volumes", *_NETWORK_FILES)))

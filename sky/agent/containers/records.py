@@ -1,6 +1,7 @@
-"""The head's record of the cluster's containers, and the requests that deal with images."""
+"""Each node's record of the cluster's containers, and the requests that deal with images."""
 
 from collections.abc import Callable
+from contextlib import suppress
 
 from msgspec import Struct, json, structs
 
@@ -9,6 +10,7 @@ from sky.agent.layout import NodeFolder
 from sky.agent.rpc import Handlers
 from sky.agent.workdir import disk
 from sky.common.atomic import write_private
+from sky.model.errors import SkyError
 from sky.model.images import JobContainer
 from sky.protocol.messages import (
     ContainerFound,
@@ -57,6 +59,13 @@ def with_default_container(node: NodeFolder, request: Submit) -> Submit:
         return request
     default = default_container(node)
     return structs.replace(request, spec=structs.replace(spec, container=default)) if default else request
+
+
+def record_use(node: NodeFolder, container: JobContainer) -> None:
+    """A worker needs a record of its own, by which `sky clean` knows whose layers it holds."""
+    if _read(node).by_image.get(container.image.name) != container:
+        with suppress(SkyError):  # A job can run without it.
+            _keep(node, KeepContainer(container, is_default=False))
 
 
 def _read(node: NodeFolder) -> ContainerRecord:
