@@ -201,6 +201,7 @@ class Offer(Struct, frozen=True, kw_only=True, omit_defaults=True):
     reservation: str | None = None  # The machines come from this capacity reservation.
     roster: Roster = ()  # Only a pool has one. It also lists the hosts that are absent or have left.
     stalled_hosts: tuple[str, ...] = ()  # These absent hosts answered but could not join, so only the user retries.
+    refused_hosts: tuple[str, ...] = ()  # `sky hosts add` put these in the pool, but they could not join the cluster.
 
     @property
     def has_leaving_host(self) -> bool:

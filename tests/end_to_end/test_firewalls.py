@@ -32,6 +32,23 @@ def test_a_job_runs_on_the_host_that_fits_and_the_blocked_link_is_named(walled):
     walled.client.sky("down", "-y", "walled")
 
 
+@pytest.mark.heavy
+@pytest.mark.empty_hosts
+def test_a_host_that_cannot_join_is_refused_before_the_install_and_status_says_so(bed, walled):
+    client = walled.client
+    client.write_config({"ssh": {"walled": {"hosts": ["east"]}}})
+    walled.launch("--", "true")
+    with bed.add_host("north") as north:
+        north.close_ports(walled.head)
+        refused = client.sky("hosts", "add", "walled", "north", check=False)
+        assert refused.returncode == 1 and "north cannot join walled" in refused.stderr
+        assert north.run("ls ~/.local/share/sky/runtimes", check=False).stdout == ""
+        assert walled.status()["reason"] == walled.status("-r")["reason"] == "north could not join"
+        client.sky("hosts", "remove", "walled", "north")
+        assert walled.status()["reason"] is None
+    client.sky("down", "-y", "walled")
+
+
 def test_a_port_range_is_enough_for_one_cluster(walled):
     pool = {"hosts": ["east", "west"], "port_range": OPEN_PORTS, "interface": "eth0"}
     walled.client.write_config({"ssh": {"walled": pool}})

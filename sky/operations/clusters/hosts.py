@@ -42,10 +42,10 @@ def join_clusters(pool: str, names: Sequence[str], secrets: Mapping[str, str], r
     hosts = [host for host in pool_editor().pools()[pool] if str(host) in names]
     clusters = [cluster for cluster in _clusters_on(pool) if cluster.offer.infra == pool_editor().infra(pool)]
     members: set[str] = set()
-    failures: list[tuple[str, SkyError]] = []
+    failures: list[tuple[Cluster, str, SkyError]] = []
 
     def join(cluster: Cluster, head: Description) -> None:
-        cluster = _with_logins(cluster, hosts)
+        cluster = _with_logins(_without_refusals(cluster, hosts), hosts)
         if leaving := [e.id for e in _entries(cluster, hosts) if e.state == HostState.LEAVING]:
             request = ChangeRoster(states=dict.fromkeys(leaving, HostState.ACTIVE))
             cluster = follow(cluster, ask_head(cluster, request).roster, reporter)
@@ -56,16 +56,17 @@ def join_clusters(pool: str, names: Sequence[str], secrets: Mapping[str, str], r
         retried = _prepare_setups(cluster, hosts, secrets)
         cluster, started, failed = join_hosts(cluster, hosts, reporter)
         members.update(str(host) for host in hosts if str(host) not in failed)
-        failures.extend(failed.items())
+        failures.extend((cluster, name, error) for name, error in failed.items())
         attend_to_absent_hosts(cluster, reporter)
         _await_setups(cluster, [*started, *retried], reporter)
 
     errors = _change_each(clusters, join, reporter, is_new=lambda c: not set(names) <= set(map(str, c.offer.hosts)))
     # A firewall may split a pool, so that a host can join only the clusters of its own group.
-    for name, failure in failures:
+    for cluster, name, failure in failures:
         if name in members:
             reporter.warn(str(failure))
         else:
+            _record_refusal(cluster, name, reporter)
             errors.append(SkyError(f"{failure}\n{name} stays in config.yaml. The same command tries again."))
     raise_failures(errors)
     return [cluster.name for cluster in clusters]
@@ -99,6 +100,7 @@ def remove_hosts(pool: str, names: Sequence[str], reporter: Reporter) -> None:
     mark_drained(editor.infra(pool), [str(host) for host in hosts], False)
 
     def remove(cluster: Cluster, head: Description) -> None:
+        cluster = _without_refusals(cluster, hosts)
         _remove_from(cluster, _entries(cluster, hosts), reporter, is_running=head.running)
 
     errors = _change_each(_holding(clusters, hosts), remove, reporter)
@@ -170,6 +172,22 @@ def _change_each(
                 )
 
     return [error for error in try_each(change_one, clusters) if error]
+
+
+def _record_refusal(cluster: Cluster, name: str, reporter: Reporter) -> None:
+    """`sky status` names a host that could not join, until it is added again or removed."""
+    with cluster_lock(cluster.name, reporter):
+        cluster = cluster_by_id(cluster.id)
+        change_cluster(
+            cluster, offer=structs.replace(cluster.offer, refused_hosts=(*cluster.offer.refused_hosts, name))
+        )
+
+
+def _without_refusals(cluster: Cluster, hosts: Sequence[Host]) -> Cluster:
+    others = tuple(name for name in cluster.offer.refused_hosts if name not in map(str, hosts))
+    if others == cluster.offer.refused_hosts:
+        return cluster
+    return change_cluster(cluster, offer=structs.replace(cluster.offer, refused_hosts=others))
 
 
 def _with_logins(cluster: Cluster, hosts: Sequence[Host]) -> Cluster:

@@ -57,5 +57,9 @@ def _host_names(cluster: Cluster) -> list[str]:
 
 
 def _trouble_with_hosts(cluster: Cluster) -> str | None:
-    troubles = (entry.trouble for entry in cluster.offer.roster if cluster.status == ClusterStatus.UP)
+    if cluster.status != ClusterStatus.UP:
+        return None
+    members = {str(entry.host): entry for entry in cluster.offer.roster if entry.is_member}
+    troubles = [entry.trouble for entry in members.values()]
+    troubles += [f"{name} could not join" for name in cluster.offer.refused_hosts if name not in members]
     return "; ".join(filter(None, troubles)) or None

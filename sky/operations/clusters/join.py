@@ -21,10 +21,9 @@ from sky.operations.clusters.roster import ask_head, record
 from sky.protocol.messages import ChangeRoster, RosterStatus
 from sky.protocol.node_config import NodeConfig
 from sky.providers.pool.links import REMEDY, LinkEnd, find_links
-from sky.providers.pool.probing import ProbedHost, identity_of, inventory_of
+from sky.providers.pool.probing import ProbedHost, identity_of, inventory_of, link_end
 from sky.providers.pool.roster import entry_of
 from sky.remote.bootstrap import (
-    address_of,
     examine,
     for_head,
     host_config,
@@ -147,13 +146,16 @@ def _prepare(cluster: Cluster, host: Host, reporter: Reporter) -> _Candidate | N
             return None
     is_new = not (known and known.is_member and known.node)
     reporter.step(f"Bringing {host} {'' if is_new else 'back '}into {cluster.name}")
+    own_end = link_end(host, facts)
+    _require_link(cluster, own_end)  # The install takes long, so it waits for this check if the host has any Python.
     found = inspect_node(structs.replace(known.node, login=host.login)) if known and known.node else None
     if found and known and known.node and found.has_runtime and not is_new:
         python = known.node.python  # It is the runtime that the other nodes have.
     else:
         python = install_runtime(transport_to(host.login), facts, repair.python_of(cluster.nodes[0]), reporter)
         send_tools(transport_to(host.login), facts, reporter)
-    _require_link(cluster, LinkEnd(host, address_of(host, facts), python))
+    if own_end.python is None:
+        _require_link(cluster, own_end._replace(python=python))
     probed = ProbedHost(host, facts, inventory_of(host, facts, lambda: python))
     for problem in probed.inventory.problems:
         reporter.warn(f"{host}: {problem}")
