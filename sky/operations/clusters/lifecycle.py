@@ -221,7 +221,7 @@ def state_of_head(cluster: Cluster, head: Description, status_if_dead: ClusterSt
         return ObservedState(ClusterStatus.UP if cluster.has_been_up else ClusterStatus.INIT, problem_of(head))
     if cluster.status in (ClusterStatus.STOPPED, ClusterStatus.INIT):
         return ObservedState(cluster.status, cluster.reason)
-    return ObservedState(status_if_dead, f"{head.problem}; it may have restarted")
+    return ObservedState(status_if_dead, f"{head.problem}; it may have restarted, or been stopped from another client")
 
 
 def state_of_shutdown(shutdown: Shutdown, *, is_finished: bool) -> ObservedState:

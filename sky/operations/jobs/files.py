@@ -21,6 +21,7 @@ from sky.protocol.messages import NeedBlobs, PutSnapshot
 from sky.protocol.wire import Wire
 from sky.remote.files.last_sent import LastSent
 from sky.state.cache import Notices
+from sky.state.home import short_path
 
 if TYPE_CHECKING:
     from sky.remote.files.snapshot import LocalSnapshot
@@ -60,13 +61,13 @@ def gather_files(task: Task, reporter: Reporter, *, with_mounts: bool, as_workdi
     git = GitState()
     if task.workdir is not None:
         with _folder_of(task.workdir, task, reporter) as folder:
-            reporter.step(f"Reading {_short_path(folder) if folder == task.workdir else 'the repository'}")
+            reporter.step(f"Reading {short_path(folder) if folder == task.workdir else 'the repository'}")
             found = scan(folder, use_ignore_files=True)
             git = git_state(found)
         workdir = found.id
         snapshots[workdir] = found
     for destination, source in sources.items():
-        reporter.step(f"Reading {_short_path(source)}")
+        reporter.step(f"Reading {short_path(source)}")
         found = scan(source, use_ignore_files=destination in as_workdirs)
         snapshots[found.id] = found
         is_private = destination not in as_workdirs and holds_credentials(found)
@@ -98,7 +99,7 @@ def send_snapshot(wire: Wire, source: "LocalSnapshot", request: PutSnapshot, hos
     """Sends the contents that the head lacks, and shows how many of their bytes have gone."""
     digests = wire.call(request, NeedBlobs).digests
     size = sum(source.files[digest].size for digest in digests if digest in source.files)
-    meter = Meter(f"Sending {_short_path(source.given)} to", host, size)
+    meter = Meter(f"Sending {short_path(source.given)} to", host, size)
 
     def read(digest: str) -> Iterator[bytes]:
         for block in source.read(digest):
@@ -107,11 +108,6 @@ def send_snapshot(wire: Wire, source: "LocalSnapshot", request: PutSnapshot, hos
 
     with reporter.showing(meter):
         wire.put_blobs(digests, read)
-
-
-def _short_path(path: str | bytes) -> str:
-    text, home = os.fsdecode(path), os.path.expanduser("~")
-    return "~" + text.removeprefix(home) if text.startswith(f"{home}/") else text
 
 
 def tell_of_files(files: TaskFiles, cluster_id: str | None, reporter: Reporter) -> None:

@@ -119,6 +119,13 @@ def exec_task(
     require_fit(cluster, prepared.request.spec.demands, task.num_nodes)
     try:
         submission = send(session, prepared, reporter)
+    except ClusterNotUpError:
+        if cluster.offer.roster:
+            from sky.operations.clusters.observe import refresh  # Another client may have stopped the cluster.
+
+            with suppress(SkyError):
+                refresh(cluster, reporter)
+        raise
     except HostUnreachableError as error:
         # An exec that succeeds need not load saved history.
         from sky.operations.jobs.queue import require_off, status_with_reason
