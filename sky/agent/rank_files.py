@@ -31,6 +31,7 @@ _GRACE = "grace="
 _RECORD = "record="
 _PATH = re.compile(r"/sky-\w+/ranks/(\d+\.-?\d+\.\d+)$")
 _notes_lock = threading.Lock()
+_spare_files: list[str] = []  # Short ranks pass their liveness files on, since ext4 is slow to reuse inodes just freed.
 
 
 # The files in the job's folder, which outlive a reboot
@@ -185,6 +186,8 @@ def create(node: NodeFolder, rank: RankId, gpu_ids: Iterable[str], grace_seconds
     import tempfile  # It loads `random`, which slows the guardian's forks.
 
     content = (" " * PID_WIDTH + "\n".join([*gpu_ids, f"{_GRACE}{grace_seconds}"])).encode()
+    with suppress(IndexError, OSError):
+        return _reuse(_spare_files.pop(), f"{node.run}/ranks/{rank}", content)
     try:
         return _create_in(node.run, rank, content)
     except OSError:
@@ -210,10 +213,30 @@ def _create_in(folder: str, rank: RankId, content: bytes) -> int:
     return descriptor
 
 
-def remove(node: NodeFolder, rank: RankId) -> None:
+def _reuse(spare: str, path: str, content: bytes) -> int:
+    """The file takes the rank's name last, so that a new keeper never finds the earlier rank's pid under it."""
+    descriptor = os.open(spare, os.O_RDWR)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        os.ftruncate(descriptor, os.write(descriptor, content))
+        os.rename(spare, path)
+    except OSError:
+        os.close(descriptor)
+        os.unlink(spare)
+        raise
+    return descriptor
+
+
+def remove(node: NodeFolder, rank: RankId, *, keeps_as_spare: bool = False) -> None:
     """Removes a rank's liveness file. Its log and its record stay."""
+    path = f"{node.run}/ranks/{rank}"
+    if keeps_as_spare:
+        with suppress(OSError):
+            os.rename(path, spare := f"{node.run}/spare-{rank}")
+            _spare_files.append(spare)
+            return
     with suppress(OSError):
-        os.unlink(f"{node.run}/ranks/{rank}")
+        os.unlink(path)
 
 
 def add_record(descriptor: int, record: RankRecord) -> None:

@@ -81,3 +81,27 @@ def test_a_run_folder_comes_back_under_its_name_unless_something_else_took_it(no
     os.rmdir(node.run)
     os.symlink(node.path, node.run)
     assert not node.restore_run_folder()
+
+
+def test_a_liveness_file_that_is_passed_on_keeps_nothing_of_the_earlier_rank(node, monkeypatch):
+    monkeypatch.setattr(rank_files, "_spare_files", [])
+    first, second = RankId(1, 1, 0), RankId(2, 1, 0)
+    descriptor = rank_files.create(node, first, ["GPU-with-a-long-name", "GPU-b"], 30)
+    rank_files.write_pid(descriptor, 4242)
+    inode = os.fstat(descriptor).st_ino
+    os.close(descriptor)
+    rank_files.remove(node, first, keeps_as_spare=True)
+    assert rank_files.find_all(node) == {}
+    with open(rank_files.create(node, second, ["GPU-c"], 5)) as file:
+        [(rank, liveness)] = rank_files.find_all(node).items()
+        with closing(liveness):
+            assert (rank, liveness.gpu_ids(), liveness.grace_seconds()) == (second, ["GPU-c"], 5)
+            assert not liveness.was_forked() and os.fstat(file.fileno()).st_ino == inode
+
+
+def test_a_spare_liveness_file_that_is_still_locked_is_not_used(node, monkeypatch):
+    monkeypatch.setattr(rank_files, "_spare_files", [])
+    with open(rank_files.create(node, RankId(1, 1, 0), [], 30)) as first:
+        rank_files.remove(node, RankId(1, 1, 0), keeps_as_spare=True)
+        with open(rank_files.create(node, RankId(2, 1, 0), [], 30)) as second:
+            assert os.fstat(first.fileno()).st_ino != os.fstat(second.fileno()).st_ino

@@ -23,6 +23,7 @@ class Holds:
 
     def __init__(self, folder: str) -> None:
         self.folder = folder
+        self._last_submission = self._last_path = ""
 
     def find(self, job_id: int | None = None) -> list[FolderHold]:
         prefix = "" if job_id is None else f"{job_id},"
@@ -33,9 +34,17 @@ class Holds:
     def places(self) -> set[str]:
         return {hold.place for hold in self.find()}
 
-    def add(self, hold: FolderHold, submission: str) -> None:
+    def add(self, hold: FolderHold, submission: str, *, needs_own_time: bool = True) -> None:
+        """Without `needs_own_time`, a sweep's holds share one inode, since ext4 is slow to reuse those just freed."""
+        path, last_path = self._path(hold), self._last_path
+        is_alike = submission == self._last_submission and not needs_own_time
+        self._last_submission, self._last_path = submission, path
+        if is_alike:
+            with suppress(OSError):  # The last hold has ended, or the file system has no hard links.
+                os.link(last_path, path, follow_symlinks=False)
+                return
         with suppress(FileExistsError):
-            os.symlink(submission or "unknown", self._path(hold))
+            os.symlink(submission or "unknown", path)
 
     def drop(self, hold: FolderHold) -> None:
         disk.remove(self._path(hold))

@@ -95,7 +95,7 @@ class WorkFolder:
                 if snapshot is None:
                     self._other_hosts.catch_up()
                     self._reconcile()
-                    self._holds.add(FolderHold(job_id, _SHARED, holder), submission)
+                    self._holds.add(FolderHold(job_id, _SHARED, holder), submission, needs_own_time=False)
                     return Entered(self.path, [])
                 arrival = _Arrival(job_id, holder, snapshot, brought, submission, needs_shared, named_copy)
                 if entered := self._place(arrival, None):
@@ -343,7 +343,8 @@ class WorkFolder:
                 self._note_differences(CheckoutPlan({}), place)
             if not self.has_copies():
                 disk.remove(self._versions_path)
-        self._holds.add(FolderHold(arrival.job_id, place, arrival.holder), arrival.submission)
+        hold = FolderHold(arrival.job_id, place, arrival.holder)
+        self._holds.add(hold, arrival.submission, needs_own_time=place != _SHARED)
         return Entered(checkout.path, notes or [])
 
     def _note_differences(self, plan: CheckoutPlan, last_place: str | None) -> None:

@@ -35,6 +35,7 @@ from sky.protocol.node_config import NodeConfig
 
 _RECENT_LIMIT = 1000
 _DISK_CHECK_SECONDS = 1.0
+_SHORT_SECONDS = 0.1
 _NEVER_BEGAN = Outcome("lost", detail="its host or its keeper restarted before it began")
 _log = logging.getLogger(__name__)
 
@@ -48,11 +49,18 @@ class Rank:
         self.lock = threading.Lock()  # This is held while the rank is staged, started or dropped.
         self.staged: Staged | None = None
         self.started = False
+        self.prepared_at = time.monotonic()
         self.liveness: RankLiveness | None = None  # This is set from the rank's start to its end.
         self.liveness_lock = threading.Lock()  # This keeps the file from being closed while it is read.
         self.ended = threading.Event()
         self.result: RankEnded | None = None
         self.record: RankRecord | None = None  # This is set if the rank ran to its end under this keeper.
+
+    @property
+    def was_short_point(self) -> bool:
+        """Whether the rank was a sweep's point, and ended too soon for a shell to have opened its liveness file."""
+        is_point = self.staged is not None and self.staged.launch.is_sweep_point and self.record is not None
+        return is_point and time.monotonic() - self.prepared_at < _SHORT_SECONDS
 
     def supervisor_pid(self) -> int | None:
         with self.liveness_lock:
@@ -253,7 +261,7 @@ class Ranks:
             _touch(self._never_began_file(rank.id))
         rank.close_liveness()
         if is_recorded:  # Otherwise the liveness file is all that tells the next keeper how the rank ended.
-            rank_files.remove(self._node, rank.id)
+            rank_files.remove(self._node, rank.id, keeps_as_spare=rank.was_short_point)
         try:
             notes = self._staging.clear(rank.id)
             if rank.id.attempt == SETUP_ATTEMPT and rank.staged and rank.started and not never_began:
