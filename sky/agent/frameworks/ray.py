@@ -73,7 +73,10 @@ class Ray(Framework[RaySettings]):
         ]
         seconds = math.ceil(self.settings.start_timeout)
         limits = {"RAY_DASHBOARD_STARTUP_TIMEOUT_S": str(seconds), "RAY_gcs_server_port_wait_time_s": str(seconds)}
-        variables = {**variables, **limits, "RAY_agent_register_timeout_ms": str(1000 * seconds)}
+        limits["RAY_agent_register_timeout_ms"] = str(1000 * seconds)
+        # On TERM a node would drain for 30 s, and use up the job's grace period though no other node stays.
+        limits["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"] = "0"
+        variables = {**variables, **limits}
         service = node.start_service(name, argv, variables, patience=_RAY_STOP_SECONDS if node.is_head else 0)
         node.wait_until(lambda: "Ray runtime started" in service.output(), f"{name} to start")
 

@@ -95,10 +95,11 @@ def test_ray_spans_two_hosts_and_its_own_ray_stop_loses_no_other_job(duo):
     assert [attempts_without_a_route(host) for host in duo.hosts] == [0, 0]
 
 
-def test_ray_without_its_extras_runs(duo):
+def test_ray_without_its_extras_runs_and_ends_without_being_killed(duo):
     [venv] = {plain_ray(host) for host in duo.hosts}
     assert duo.head.run([f"{venv}/bin/python", "-c", "import grpc"], check=False).returncode == 1
-    assert result_in(duo.exec(ray_task(duo, venv), timeout=240).stdout)["sum"] == 500500
+    done = duo.exec(ray_task(duo, venv), "--grace-period", "20s", timeout=240)
+    assert result_in(done.stdout)["sum"] == 500500 and "after TERM" not in done.stderr
     assert [attempts_without_a_route(host) for host in duo.hosts] == [0, 0]
 
 
