@@ -36,26 +36,26 @@ def heard_from(tell, *arguments):
     return heard.said
 
 
-def parcel_of(task=None, reporter=None, **queueing):
+def packed(task=None, reporter=None, **queueing):
     task = task or Task(run="true")
     return pack_task(task, Queueing(**queueing), reporter or RecordingReporter(), with_setup=True, with_mounts=True)
 
 
 def test_the_command_is_kept_only_when_its_script_holds_more():
-    assert parcel_of(Task(run="python a.py", conda="ml")).request.spec.command == b"python a.py"
-    assert parcel_of(Task(run="python a.py")).request.spec.command is None
+    assert packed(Task(run="python a.py", conda="ml")).request.spec.command == b"python a.py"
+    assert packed(Task(run="python a.py")).request.spec.command is None
 
 
 def test_config_gives_defaults_and_an_edit_applies_at_once(config):
     config.write_text("clusters: {grace_period: 2m, log_limit: 5MB}")
     time.sleep(0.04)  # Fresher files are never trusted to the cache.
-    spec = parcel_of().request.spec
+    spec = packed().request.spec
     assert (spec.grace_seconds, spec.log_limit) == (120, 5 << 20)
-    assert parcel_of(grace_period=0).request.spec.grace_seconds == 0
+    assert packed(grace_period=0).request.spec.grace_seconds == 0
     script = "import sys; from sky.state.config import *; print(read_settings().log_limit, 'yaml' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == f"{5 << 20} False\n"
     config.write_text("clusters: {grace_period: 3m, log_limit: 5MB}")
-    assert parcel_of().request.spec.grace_seconds == 180
+    assert packed().request.spec.grace_seconds == 180
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_config_gives_defaults_and_an_edit_applies_at_once(config):
 def test_a_mistake_in_config_is_named_and_the_job_still_goes(config, text):
     config.write_text(f"clusters: {{{text}}}")
     heard = RecordingReporter()
-    assert parcel_of(reporter=heard).request.spec.grace_seconds == 10
+    assert packed(reporter=heard).request.spec.grace_seconds == 10
     [warning] = heard.said
     assert "config.yaml" in warning and "default" in warning
 
@@ -72,7 +72,7 @@ def test_a_mistake_in_config_is_named_and_the_job_still_goes(config, text):
 def test_only_a_cluster_on_this_machine_gets_the_shell(monkeypatch):
     monkeypatch.setenv("MINE", "1")
     monkeypatch.setenv("SLURM_JOB_ID", "7")
-    prepared = parcel_of()
+    prepared = packed()
     before = os.umask(0o027)
     shell = for_cluster(prepared.request, cluster_on("local"), RecordingReporter()).shell
     assert os.umask(before) == shell.umask == 0o027 and shell.variables == dict(os.environb)
@@ -89,7 +89,7 @@ def test_only_a_cluster_on_this_machine_gets_the_shell(monkeypatch):
 
 def test_release_1_gets_no_new_field_and_the_user_hears_what_they_lose(config):
     old = cluster_on("local", revision=1)
-    prepared = parcel_of(Task(run="true", conda="ml")).with_spec(git_commit="abc", git_dirty=False)
+    prepared = packed(Task(run="true", conda="ml")).with_spec(git_commit="abc", git_dirty=False)
     assert heard_from(for_cluster, prepared.request, old) == []
     asking = prepared.with_spec(grace_seconds=60, force_setup=True, log_limit=1 << 20, rerun_of=3).request
     sent = msgspec.to_builtins(for_cluster(asking, old, RecordingReporter()))
@@ -98,7 +98,7 @@ def test_release_1_gets_no_new_field_and_the_user_hears_what_they_lose(config):
     [warning] = heard_from(for_cluster, asking, old)
     assert "grace period" in warning and "--force-setup" in warning and "`sky stop c` and `sky start c`" in warning
     config.write_text("clusters: {log_limit: 1MB}")
-    assert [len(heard_from(for_cluster, parcel_of().request, old)) for _ in range(2)] == [1, 0]
+    assert [len(heard_from(for_cluster, packed().request, old)) for _ in range(2)] == [1, 0]
 
 
 def test_an_empty_file_of_variables_is_named(tmp_path):
