@@ -1,0 +1,188 @@
+"""Observes one cluster in the background, and lends connections to its head."""
+
+import heapq
+import math
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from sky.dashboard.poller import Poller
+from sky.dashboard.queue_mirror import QueueMirror
+from sky.model.cluster import Cluster
+from sky.model.errors import HostUnreachableError
+from sky.model.jobs import Job
+from sky.model.reporter import Reporter
+from sky.model.states import ClusterStatus
+from sky.operations.jobs.queue import only_history_is_left
+from sky.protocol.messages import Describe, Description, GetSpec, GpuStates, ReadGpus, Spec
+from sky.remote.session import Session
+from sky.state.lookup import cluster_by_id
+
+MOST_IN_TIMELINE = 1000  # A timeline shows this many of each cluster's latest jobs.
+_QUEUE_SECONDS, _GPU_SECONDS, _OFF_SECONDS = 1, 2, 30
+_PROVIDER_SECONDS = 30  # A site or a cloud is asked no more often than this.
+_TIMELINE_SECONDS = 15
+# sshd allows ten sessions on a connection by default, and the user's commands share the dashboard's connection.
+_MOST_LENT = 2
+_LENDING_SECONDS = 20
+
+
+class ClusterWatch:
+    def __init__(self, cluster: Cluster, reference: str) -> None:
+        self.cluster, self.reference = cluster, reference
+        self.queue = QueueMirror()
+        self.head: Description | None = None  # This is None until the head has answered.
+        self.gpus = GpuStates(())
+        self.timeline: list[Job] | None = None  # These jobs have their attempts in the queue's copy.
+        self._queue_session, self._gpu_session = Session(cluster), Session(cluster)
+        # The GPUs have a poller of their own, since a head waits several seconds for a node that has just gone down.
+        self.queue_poller = Poller(self._poll_queue, self._disconnect)
+        self.gpu_poller = Poller(self._poll_gpus, lambda: self._gpu_session.close())
+        self._is_saved = False  # The cluster is off and its head is out of reach, so its saved history is read.
+        self._secret_names: dict[int, tuple[str, ...] | None] = {}
+        self._idle: list[Session] = []
+        self._lending = threading.Semaphore(_MOST_LENT)
+        self._refreshed_at = self._timeline_wanted_at = -math.inf
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self.head and self.head.running) and not self.cluster.status.is_off
+
+    @property
+    def problem(self) -> str | None:
+        """Says why what is shown of the cluster may be out of date, or is None if it is current."""
+        if self.queue_poller.problem or self.cluster.status != ClusterStatus.UP:
+            return self.queue_poller.problem
+        if self.head and not self.head.running:
+            return f"sky is not running on its head. `sky start {self.cluster.name}` starts it."
+        return None
+
+    def follow(self, cluster: Cluster, reference: str) -> None:
+        """Takes the cluster's latest record, which any command may have changed."""
+        has_moved = (cluster.status, cluster.nodes) != (self.cluster.status, self.cluster.nodes)
+        self.cluster, self.reference = cluster, reference
+        if has_moved:
+            self._is_saved = False
+            self.hurry()
+
+    def hurry(self) -> None:
+        self.queue_poller.hurry()
+        self.gpu_poller.hurry()
+
+    def want_timeline(self) -> None:
+        last, self._timeline_wanted_at = self._timeline_wanted_at, time.monotonic()
+        if self._timeline_wanted_at - last > _TIMELINE_SECONDS:
+            self.queue_poller.hurry()
+
+    def secret_names(self, job_id: int) -> tuple[str, ...]:
+        """Returns the names of a submission's secrets. The first call has them fetched, and returns none."""
+        return self._secret_names.setdefault(job_id, None) or ()
+
+    def new_session(self) -> Session:
+        """Returns a session that the caller closes. It raises at once if the head is known not to answer."""
+        if problem := self.queue_poller.problem:
+            raise HostUnreachableError(f"{self.cluster.name}: {problem}")
+        return Session(self._queue_session.cluster if self._is_saved else self.cluster)
+
+    @contextmanager
+    def session(self) -> Iterator[Session]:
+        """Lends a connection for one short exchange."""
+        session = self.new_session()
+        if not self._lending.acquire(timeout=_LENDING_SECONDS):
+            raise HostUnreachableError(f"{self.cluster.name} is slow to answer. The dashboard keeps trying.")
+        try:
+            session = self._take_idle() or session
+            yield session
+        except BaseException:
+            session.close()
+            raise
+        else:
+            # A relay that answers in a keeper's place would go on doing so after the cluster has started.
+            if self.is_running:
+                self._idle.append(session)
+            else:
+                session.close()
+        finally:
+            self._lending.release()
+
+    def _take_idle(self) -> Session | None:
+        while True:
+            try:
+                session = self._idle.pop()
+            except IndexError:
+                return None
+            if session.cluster == self.cluster:
+                return session
+            session.close()
+
+    def _disconnect(self) -> None:
+        self._queue_session.close()
+        while session := self._take_idle():
+            session.close()
+
+    def _poll_queue(self) -> float:
+        began_at, cluster = time.monotonic(), self.cluster
+        if self._queue_session.cluster != cluster:
+            self._queue_session.close()
+            self._queue_session = Session(cluster)
+        session = self._queue_session
+        try:
+            if not (cluster.status.is_off or only_history_is_left(cluster)):
+                self.head = session.call(Describe(), Description)
+            if cluster.status == ClusterStatus.ENDED and self.queue_poller.heard_at and self._is_saved:
+                self._update_timeline(session)
+                return math.inf
+            self.queue.update(session)
+            self._update_timeline(session)
+            self._fetch_secret_names(session)
+        except HostUnreachableError:
+            self._refresh_record()
+            raise
+        self._is_saved = only_history_is_left(session.cluster)
+        if self.is_running != (cluster.status == ClusterStatus.UP) or cluster.status == ClusterStatus.PENDING:
+            self._refresh_record()
+        if self.queue.is_behind:
+            return 0.05
+        if self.is_running:
+            return max(_QUEUE_SECONDS, min(4 * (time.monotonic() - began_at), 5))
+        session.close()
+        if cluster.status == ClusterStatus.ENDED:
+            return math.inf
+        return _OFF_SECONDS if cluster.status.is_off else 5
+
+    def _update_timeline(self, session: Session) -> None:
+        if time.monotonic() - self._timeline_wanted_at < _TIMELINE_SECONDS:
+            begun = (job for job in self.queue.jobs.values() if job.attempt)
+            latest = heapq.nlargest(MOST_IN_TIMELINE, begun, key=lambda job: job.ended_at or math.inf)
+            self.queue.update_attempts(session, latest)
+            self.timeline = latest
+
+    def _fetch_secret_names(self, session: Session) -> None:
+        for job_id, names in list(self._secret_names.items()):
+            if names is None and not only_history_is_left(session.cluster):
+                self._secret_names[job_id] = session.call(GetSpec(job_id), Spec).spec.secret_names
+
+    def _refresh_record(self) -> None:
+        """Does what `sky status -r` does, when the head and the record disagree."""
+        from sky.operations.clusters.observe import refresh  # A head that answers spares loading the providers.
+
+        cluster = self.cluster
+        # A pool's head is its only source, and a command that is starting a cluster keeps the record itself.
+        if cluster.status == ClusterStatus.INIT or (cluster.offer.is_pool and self.queue_poller.problem):
+            return
+        if time.monotonic() - self._refreshed_at > _PROVIDER_SECONDS:
+            self._refreshed_at = time.monotonic()
+            refresh(cluster_by_id(cluster.id), Reporter())
+
+    def _poll_gpus(self) -> float:
+        cluster = self.cluster
+        if self._gpu_session.cluster != cluster:
+            self._gpu_session.close()
+            self._gpu_session = Session(cluster)
+        if cluster.status.is_off or not cluster.nodes or (self.head and not self.head.running):
+            self._gpu_session.close()
+            self.gpus = GpuStates(())
+        else:
+            self.gpus = self._gpu_session.call(ReadGpus(), GpuStates)
+        return _GPU_SECONDS

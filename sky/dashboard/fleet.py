@@ -1,0 +1,88 @@
+"""All the clusters and managed jobs that this client knows, each observed in the background."""
+
+import threading
+from collections.abc import Iterable
+
+from sky.dashboard.cluster_watch import ClusterWatch
+from sky.dashboard.poller import Poller
+from sky.model.errors import ClusterNotFoundError, JobNotFoundError
+from sky.model.jobs import Job
+from sky.model.managed import ManagedJob
+from sky.model.reporter import Reporter
+from sky.operations.clusters.info import ClusterInfo
+from sky.operations.managed.host import controller_name
+from sky.operations.managed.listing import clusters_managed_from, list_managed
+from sky.state.lookup import all_clusters, get_cluster, reference
+
+_FIRST_SECONDS = 0.3  # The first request waits this long for the heads, so that a quick one is in the first paint.
+_MANAGED_SECONDS = 2
+
+
+class Fleet:
+    def __init__(self) -> None:
+        self._watches: dict[str, ClusterWatch] = {}
+        self._lock = threading.Lock()
+        self.managed = ManagedWatch()
+
+    def watches(self) -> list[ClusterWatch]:
+        """Returns a watch for each cluster on record, the latest first. It contacts no host."""
+        with self._lock:
+            clusters = all_clusters()[::-1]
+            has_changed = [cluster.id for cluster in clusters] != list(self._watches)
+            watches = {}
+            for cluster in clusters:
+                watch = self._watches.get(cluster.id) or ClusterWatch(cluster, cluster.name)
+                watch.follow(cluster, reference(cluster) if has_changed else watch.reference)
+                watches[cluster.id] = watch
+            self._watches = watches
+        controllers = [w for w in watches.values() if w.cluster.controls_jobs and w.cluster.ended_at is None]
+        self.managed.controller = next((w for w in controllers if w.cluster.name == controller_name()), None)
+        return list(watches.values())
+
+    def watch(self, name: str) -> ClusterWatch:
+        """Returns the watch of the cluster that the user calls this, and keeps its queue current."""
+        cluster_id = get_cluster(name, or_ended=True).id
+        for watch in self.watches():
+            if watch.cluster.id == cluster_id:
+                watch.queue_poller.want()
+                return watch
+        raise ClusterNotFoundError(f"There is no cluster {name!r}.")
+
+    def observe(self, watches: Iterable[ClusterWatch], *, with_gpus: bool = False) -> None:
+        """Keeps these clusters and the managed jobs current for a while."""
+        pollers = [self.managed.poller]
+        if self.managed.controller:
+            pollers.append(self.managed.controller.queue_poller)
+        for watch in watches:
+            pollers += [watch.queue_poller, watch.gpu_poller] if with_gpus else [watch.queue_poller]
+        for poller in pollers:
+            poller.want()
+        for poller in pollers:
+            poller.await_first(_FIRST_SECONDS)
+
+
+class ManagedWatch:
+    def __init__(self) -> None:
+        self.controller: ClusterWatch | None = None
+        self.jobs: dict[int, ManagedJob] = {}
+        self.clusters: list[ClusterInfo] = []  # The managed jobs hold these clusters now.
+        self.poller = Poller(self._poll)
+        self._listed_for: dict[int, Job] | None = None  # The controller's queue was this at the last listing.
+
+    def job(self, job_id: int) -> ManagedJob:
+        if job_id not in self.jobs:
+            raise JobNotFoundError(f"There is no managed job {job_id}. `sky jobs queue` lists them.")
+        return self.jobs[job_id]
+
+    def _poll(self) -> float:
+        if (controller := self.controller) is None:
+            self.jobs, self.clusters = self.jobs and {}, []
+            return _MANAGED_SECONDS
+        queue = controller.queue.jobs
+        # A listing counts as activity, and would keep an idle controller from stopping itself.
+        if queue is not self._listed_for or not all(job.status.is_final for job in self.jobs.values()):
+            jobs = {job.job_id: job for job in list_managed(Reporter())}
+            holds_clusters = any(job.cluster and not job.status.is_final for job in jobs.values())
+            self.clusters = clusters_managed_from(controller.cluster, Reporter()) if holds_clusters else []
+            self.jobs, self._listed_for = self.jobs if jobs == self.jobs else jobs, queue
+        return _MANAGED_SECONDS

@@ -1,0 +1,158 @@
+"""Turns part of a log into lines as a terminal would show them: coloured, and with each progress bar drawn once."""
+
+import re
+from collections.abc import Callable
+from typing import Annotated
+
+from msgspec import Meta, Struct
+from rich.ansi import AnsiDecoder
+from rich.color import Color
+from rich.style import Style
+
+from sky.protocol.wire import BLOCK
+
+MOST_LINES = 500
+_USUAL_BYTES = 1 << 16
+_FEW_LINES = 100  # If the usual amount has fewer lines, it is mostly progress bars, and more is read.
+_REDRAWN_LINES = 12  # A job that moves the cursor up may still change this many of the last lines.
+_LINE_BYTES = 1 << 14  # A longer line is shown as several.
+_MOVES = re.compile(rb"(\r*\n|\r|\x1b\[[0-9]{0,3}[AF])")
+# These are the escapes that set no colour, and the control characters other than tab and escape.
+_UNSHOWN = re.compile(
+    r"\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)?|\x1b\[(?![0-9;]{0,64}m)[0-?]*[ -/]*[@-~]?|\x1b(?!\[)[ -/]*[0-~]?"
+    r"|[\x00-\x08\x0b-\x1a\x1c-\x1f\x7f]"
+)
+_COLOURS = re.compile(r"\x1b\[[0-9;]*m")
+Read = Callable[[int, int], bytes]  # It takes an offset and a limit.
+
+
+class LogQuery(Struct, frozen=True):
+    """The page begins at `start`, or else ends at `end`."""
+
+    stream: str
+    start: Annotated[int, Meta(ge=0, le=1 << 60)] | None = None
+    end: Annotated[int, Meta(ge=0, le=1 << 60)] = 0
+
+
+class Span(Struct, omit_defaults=True):
+    """A colour is one of the terminal's sixteen by its number, which the page's theme defines, or else "#rrggbb"."""
+
+    text: str
+    color: int | str | None = None
+    background: int | str | None = None
+    styles: tuple[str, ...] = ()
+
+
+class Line(Struct):
+    offset: int
+    spans: list[Span]
+
+
+class LogPage(Struct, kw_only=True):
+    start: int
+    end: int
+    lines: list[Line]
+    settled: int  # This many lines are final. The page that begins at `resume` replaces the others.
+    resume: int
+
+
+class _Row(Struct):
+    offset: int
+    data: bytes = b""
+
+
+def log_page(read: Read, query: LogQuery) -> LogPage:
+    if query.start is not None:
+        data = _first_lines(read(query.start, _USUAL_BYTES * 4))
+        return render(data, query.start)
+    for size in (_USUAL_BYTES, BLOCK):
+        start = max(0, query.end - size)
+        data = read(start, query.end - start)
+        if not start or data.count(b"\n") >= _FEW_LINES:
+            break
+    kept = _last_lines(data, begins_line=not start)
+    return render(kept, start + len(data) - len(kept))
+
+
+def _first_lines(data: bytes) -> bytes:
+    *lines, rest = data.split(b"\n", MOST_LINES)
+    return data[: len(data) - len(rest)] if len(lines) == MOST_LINES else data
+
+
+def _last_lines(data: bytes, *, begins_line: bool) -> bytes:
+    """Leaves out a first line that is cut, unless the data has no other."""
+    first, *lines = data[:-1].rsplit(b"\n", MOST_LINES)
+    return data[len(first) + 1 :] if len(lines) == MOST_LINES or (lines and not begins_line) else data
+
+
+def render(data: bytes, start: int) -> LogPage:
+    rows, end = _draw(data, start), start + len(data)
+    # The next page begins a few rows back, so that it sees all of what the job may yet redraw.
+    open_rows = [row for row in rows[-_REDRAWN_LINES:] if end - row.offset <= _USUAL_BYTES]
+    if open_rows:
+        final, resume = rows[: len(rows) - len(open_rows)], open_rows[0].offset
+    elif 0 <= (bar := data.rfind(b"\r", -_USUAL_BYTES, -1)) > data.rfind(b"\n"):
+        final, resume = rows[:-1], start + bar + 1
+    else:
+        final, resume = rows, end
+    if not rows[-1].data:
+        rows.pop()
+    decoder = AnsiDecoder()
+    lines: list[Line] = []
+    settled = 0
+    for number, row in enumerate(rows):
+        for at in range(0, len(row.data) or 1, _LINE_BYTES):
+            lines.append(Line(row.offset + at, _spans(decoder, row.data[at : at + _LINE_BYTES])))
+        settled = len(lines) if number < len(final) else settled
+    return LogPage(start=start, end=end, lines=lines, settled=settled, resume=resume)
+
+
+def _draw(data: bytes, offset: int) -> list[_Row]:
+    """Plays the data on a screen where new text replaces its whole row, as that of a progress bar does."""
+    rows, cursor = [_Row(offset)], 0
+    for number, part in enumerate(_MOVES.split(data)):
+        offset += len(part)
+        if number % 2 == 0:
+            if part and (not rows[cursor].data or _is_visible(part)):
+                rows[cursor].data = part
+        elif part.endswith(b"\n"):
+            cursor += 1
+            if cursor == len(rows):
+                rows.append(_Row(offset))
+        elif part != b"\r":
+            cursor = max(0, cursor - int(part[2:-1] or 1))
+    return rows
+
+
+def _is_visible(part: bytes) -> bool:
+    return not part.startswith(b"\x1b") or bool(plain_text(part))
+
+
+def plain_text(data: bytes) -> str:
+    return _COLOURS.sub("", _shown(data))
+
+
+def _shown(data: bytes) -> str:
+    return _UNSHOWN.sub("", data.decode(errors="replace"))
+
+
+def _spans(decoder: AnsiDecoder, data: bytes) -> list[Span]:
+    shown = _shown(data)
+    if "\x1b" not in shown and not decoder.style:
+        return [Span(shown)] if shown else []
+    text, spans, at = decoder.decode_line(shown), [], 0
+    for start, end, style in text.spans:
+        assert isinstance(style, Style)
+        styles = tuple(name for name in ("bold", "dim", "italic", "underline") if getattr(style, name))
+        spans += [
+            Span(text.plain[at:start]),
+            Span(text.plain[start:end], _css(style.color), _css(style.bgcolor), styles),
+        ]
+        at = end
+    return [span for span in (*spans, Span(text.plain[at:])) if span.text]
+
+
+def _css(color: Color | None) -> int | str | None:
+    if color is None or color.is_default:
+        return None
+    return color.number if color.number is not None and color.number < 16 else color.get_truecolor().hex
