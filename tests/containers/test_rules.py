@@ -10,10 +10,13 @@ from sky.agent.containers import gpus
 from sky.agent.containers.inside import with_changes
 from sky.agent.workdir.view_driver import merge
 from sky.common.container_support import parse_support
+from sky.model.cluster import Offer
 from sky.model.errors import InvalidInputError
 from sky.model.gpus import Gpu
 from sky.model.images import HostVolume, container_image, full_image_name, parse_image_name, registry_login
+from sky.model.resources import Resources
 from sky.model.task import Task
+from sky.operations.jobs import notices
 from sky.task.load import load_task
 from sky.task.run_options import read_run_options
 
@@ -57,6 +60,24 @@ def test_of_the_run_options_volumes_are_used_and_the_rest_is_named():
     read = run_options(["-v '/my sets:/sets:ro' --shm-size=2g", "--volume=~/a:/a", "--privileged", "--cap-add X"])
     assert read.volumes == (HostVolume("/my sets", "/sets", read_only=True), HostVolume("~/a", "/a"))
     assert read.warnings[0].endswith("no effect: --privileged, --cap-add.")
+
+
+@pytest.mark.parametrize(
+    ("image", "infra", "reason"),
+    [
+        (None, "ssh/lab", "the task names no docker: image"),
+        ("ami-0123", "aws/us-east-1", "the task names no docker: image"),
+        ("docker:ubuntu", "kubernetes/lab", "a node there is the image itself"),
+        ("docker:ubuntu", "runpod/US", "a node there is the image itself"),
+        ("docker:ubuntu", "ssh/lab", None),
+        ({"us-east-1": "docker:ubuntu"}, "aws/us-east-1", None),
+    ],
+)
+def test_a_volume_that_no_container_gets_is_named(image, infra, reason):
+    task = Task(resources=(Resources(image_id=image),), config={"docker": {"run_options": "-v /a:/a"}})
+    offer = Offer(infra=infra, nodes=(), request=task.resources[0])
+    said = [*notices.unread_config(task), *notices._unused_at(offer, task)]
+    assert [reason in warning for warning in said] == ([True] if reason else [])
 
 
 @pytest.mark.parametrize("options", [["-v name:/a"], ["-v /a"], ["-v /a:/"], ["-v"], ["'"], [["-v"]], {"a": "b"}])

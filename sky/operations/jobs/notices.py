@@ -7,7 +7,7 @@ from msgspec import structs, to_builtins
 
 from sky.model.cluster import Cluster, Offer
 from sky.model.errors import InvalidInputError
-from sky.model.images import UNPREFIXED_IMAGE, container_image
+from sky.model.images import UNPREFIXED_IMAGE, container_image, without_prefix
 from sky.model.reporter import Reporter
 from sky.model.resources import Resources
 from sky.model.states import ClusterStatus
@@ -142,13 +142,24 @@ def unread_config(task: Task) -> list[str]:
     if "docker" in task.config:
         from sky.task.run_options import read_run_options  # It loads shlex, which an exec has no other use for.
 
-        of_docker = read_run_options(task).warnings
+        options = read_run_options(task)
+        of_docker = options.warnings
+        if options.volumes and not _names_a_container(task):
+            of_docker.append(
+                "-v in config.docker.run_options has no effect, since the task names no docker: image. "
+                "Give its image_id too, even if the cluster already has that image."
+            )
     return of_docker + [
         f"config.{key} has no effect: of a task's `config`, sky reads only {', '.join(sites)}. "
         "Other settings belong in config.yaml."
         for key in task.config
         if key not in (*sites, "docker")
     ]
+
+
+def _names_a_container(task: Task) -> bool:
+    given = [resources.image_id for resources in task.resources if resources.image_id]
+    return any(without_prefix(one) for each in given for one in ([each] if isinstance(each, str) else each.values()))
 
 
 def unmet_keys(asked: Resources, task: Task, cluster: Cluster) -> dict[str, str]:
@@ -200,6 +211,8 @@ def _unused_at(offer: Offer, task: Task) -> Iterator[str]:
         yield "walltime has no effect in a cloud. Use --time-limit for the job, and -i or --down for the cluster."
     for site in _other_sites(task, offer):
         yield f"config.{site} has no effect on {offer.infra}. It applies with --infra {site}."
+    if "docker" in task.config and _names_a_container(task) and provider(offer.provider).nodes_run_image:
+        yield f"config.docker has no effect on {offer.infra}, since a node there is the image itself. Use `volumes`."
 
 
 def _other_sites(task: Task, offer: Offer) -> list[str]:
