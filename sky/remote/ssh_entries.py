@@ -70,6 +70,11 @@ def _settings(login: Login) -> list[str]:
     lines = [
         f'{key} "{value}"' if key == "identityfile" else f"{key} {value}"
         for key, value in pairs
-        if key in _CARRIED_OVER
+        if key in _CARRIED_OVER and not (key == "identityfile" and _is_absent_default_key(value))
     ]
     return lines + [f'userknownhostsfile "{home.home()}/known_hosts"'] * bool(login.host_key_alias)
+
+
+def _is_absent_default_key(path: str) -> bool:
+    """ssh passes over a default key that is missing, but complains at every login once an entry names it."""
+    return path.startswith("~/.ssh/id_") and not os.path.exists(os.path.expanduser(path))

@@ -51,7 +51,8 @@ def test_plain_ssh_reaches_a_cluster_only_once_asked_for(laptop, pair):
     assert laptop.run("ssh -oBatchMode=yes pair true", check=False).returncode == 255
     for _ in range(2):
         laptop.sky("ssh-config", "--install")
-    assert laptop.run("ssh pair hostname; ssh pair-worker1 hostname").stdout == "left\nright\n"
+    reached = laptop.run("ssh pair hostname; ssh pair-worker1 hostname")
+    assert (reached.stdout, reached.stderr) == ("left\nright\n", "")
     assert laptop.run("grep -c ssh_config ~/.ssh/config; rm ~/.local/share/sky/ssh_config").stdout == "1\n"
 
 
