@@ -19,6 +19,7 @@ LONGEST_FIRST = (
     "providers/cloud/aws/test_end_to_end.py",
     "operations/managed/",
     "examples/",
+    "docs/test_commands.py",
     "end_to_end/",
     "_duo",
     "agent/buckets/test_on_a_cluster.py",

@@ -1,4 +1,4 @@
-"""The recipes of docs/guides/interactive.md, as they are written there, with the real programs on a worker."""
+"""The recipes of docs/guides/notebooks.md, as they are written there, with the real programs on a worker."""
 
 import re
 import shlex
@@ -11,7 +11,7 @@ from tests.screen import Screen
 
 pytestmark = pytest.mark.heavy
 
-MANUAL = Path(__file__).parents[2] / "docs/guides/interactive.md"
+MANUAL = Path(__file__).parents[2] / "docs/guides/notebooks.md"
 NOTEBOOK = """
 import json, sys, urllib.request, websocket
 address, token = sys.argv[1:]
@@ -30,8 +30,8 @@ print(reply["content"]["text"], end="")
 
 def recipe(program):
     """Returns the manual's command, for the test cluster's worker."""
-    [line] = re.findall(rf"^sky ssh thomas --gpus 1 .* -- {program} .*", MANUAL.read_text(), re.MULTILINE)
-    return ["ssh", "pair", "--host", "right", *shlex.split(line)[3:]]
+    [line] = re.findall(rf"^sky ssh lab --gpus 1 .* -- {program} .*", MANUAL.read_text(), re.MULTILINE)
+    return ["ssh", "pair", "--host", "right", *shlex.split(line, comments=True)[3:]]
 
 
 @pytest.fixture
