@@ -17,6 +17,7 @@ def connect() -> sqlite3.Connection:
     if not os.path.exists(path()):
         home.folder()
         os.close(os.open(path(), os.O_CREAT | os.O_RDONLY, 0o600))
+    home.require_locks()
     return sqlite3.connect(path(), timeout=60, isolation_level=None)
 
 
@@ -30,11 +31,7 @@ def is_current(connection: sqlite3.Connection) -> bool:
 
 
 def unusable(error: BaseException) -> SkyError:
-    from sky.common.file_locks import why_no_locks  # Every command loads this module, and few fail.
-
-    if problem := why_no_locks(home.home()):
-        return SkyError(f"{problem} Set SKY_HOME to a folder on another disk, or have this one mounted with locks.")
-    return SkyError(
+    return home.lock_error() or SkyError(
         f"Cannot use {path()}: {error}. Check that its disk has free space and that the file is yours; "
         "if it is damaged, move it away."
     )

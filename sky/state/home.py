@@ -1,6 +1,10 @@
 """Where the client keeps its files, and who its user is."""
 
 import os
+from functools import cache
+
+from sky.common.file_locks import needs_lock_daemon, why_no_locks
+from sky.model.errors import SkyError
 
 
 def home() -> str:
@@ -13,7 +17,26 @@ def folder(*parts: str) -> str:
     for part in ("", *parts):
         path = os.path.join(path, part)
         os.makedirs(path, mode=0o700, exist_ok=True)
+    require_locks()
     return path.rstrip("/")
+
+
+def require_locks() -> None:
+    """Refuses a home on NFS 3 without locks, where the first lock might never return."""
+    if error := _lock_error_on_nfs_3(home()):
+        raise error
+
+
+@cache
+def _lock_error_on_nfs_3(path: str) -> SkyError | None:
+    return lock_error() if needs_lock_daemon(path) else None
+
+
+def lock_error() -> SkyError | None:
+    """Tries a lock in sky's home, and returns the error to show if that fails."""
+    if problem := why_no_locks(home()):
+        return SkyError(f"{problem} Set SKY_HOME to a folder on another disk, or have this one mounted with locks.")
+    return None
 
 
 def user_name() -> str:

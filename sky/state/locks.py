@@ -5,10 +5,9 @@ from contextlib import contextmanager
 
 from filelock import FileLock, Timeout
 
-from sky.common.file_locks import why_no_locks
 from sky.model.errors import SkyError
 from sky.model.reporter import Reporter
-from sky.state import database, home
+from sky.state import home
 
 _WAIT_SECONDS = 30 * 60
 
@@ -26,9 +25,9 @@ def cluster_lock(name: str, reporter: Reporter, *, wait: bool = True) -> Iterato
                 lock.acquire(timeout=_WAIT_SECONDS)
     except Timeout:
         raise SkyError(f"Another command has been changing {name} for 30 minutes. End it, and try again.") from None
-    except OSError as error:
-        if why_no_locks(home.home()):
-            raise database.unusable(error) from None
+    except OSError:
+        if error := home.lock_error():
+            raise error from None
         raise
     try:
         yield lock.is_locked
