@@ -111,7 +111,7 @@ class Machine:
         def has_booted():
             console, panic, _ = self._console.read_text(errors="replace").partition("Kernel panic")
             assert not panic, console[-500:]
-            return "booted" in console
+            return "booted" in console and self.run("true", check=False).returncode == 0
 
         wait_for(has_booted, timeout=300, what=f"{self.name} to boot")
 

@@ -4,7 +4,11 @@ import json
 
 import pytest
 
+from tests.bed.bed import CHECKOUT
+
 pytestmark = pytest.mark.heavy
+SUITE_FOLDER = CHECKOUT / "tests/agent/workdir"
+SUITE = sorted(path.name for path in SUITE_FOLDER.glob("test_*.py") if "properties" not in path.name)
 OLD = {"src/main.py": b"old", "gone.py": b"gone"}
 NEW = {"src/main.py": b"much newer", "src/added.py": b"added"}
 
@@ -102,7 +106,7 @@ def test_each_host_applies_the_same_mount(nodes):
         assert second.read("workdir/data/set/src/main.py") == tree["src/main.py"].decode()
 
 
-def test_the_work_folders_own_tests_pass_there(machines):
-    arguments = ["-q", "-p", "no:cacheprovider", "--tb=short", "--basetemp=/home/pytest", "tests/agent/workdir"]
-    command = machines[1].in_checkout("-m", "pytest", *arguments, "-k", "not properties")
-    print(machines[1].run(command, user="root", timeout=560).stdout)
+@pytest.mark.parametrize("name", SUITE)
+def test_the_work_folders_own_tests_pass_there(machines, name):
+    arguments = ["-q", "-p", "no:cacheprovider", "--tb=short", "--basetemp=/home/pytest", f"{SUITE_FOLDER}/{name}"]
+    print(machines[1].run(machines[1].in_checkout("-m", "pytest", *arguments), user="root", timeout=560).stdout)

@@ -165,7 +165,8 @@ main() {
     describe_cgroups
     describe_logind "$user"
     expand "$1"
-    describe_folder "$expanded"
+    # The end of a background job interrupts a test that waits for an NFS server, so these run in a shell with none.
+    (describe_folder "$expanded")
     wait
     say end yes
 }
