@@ -19,6 +19,7 @@ class FakeS3:
 
     def __init__(self, bed):
         self.refuses_writes = False
+        self.methods = []  # Each request adds its HTTP method.
         self._moto = create_backend_app("s3")
         self._server = make_server(bed.address, 0, self._serve, threaded=True, request_handler=Quiet)
         threading.Thread(target=self._server.serve_forever, args=(0.05,), daemon=True).start()
@@ -51,6 +52,7 @@ class FakeS3:
         return {key: self.client.get_object(Bucket=bucket, Key=key)["Body"].read().decode() for key in keys}
 
     def _serve(self, request, respond):
+        self.methods.append(request["REQUEST_METHOD"])
         if self.refuses_writes and request["REQUEST_METHOD"] in ("PUT", "POST"):
             respond("403 Forbidden", [("Content-Type", "application/xml")])
             return [_DENIED]

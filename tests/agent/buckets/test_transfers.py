@@ -60,6 +60,14 @@ def test_a_copy_replaces_its_own_files_and_no_others(s3, tmp_path):
     assert read(folder) == before
 
 
+def test_a_copy_makes_no_head_request_for_each_object(s3, tmp_path):
+    s3.put("many", {f"file-{number}": "text" for number in range(20)})
+    s3.methods.clear()
+    for _ in range(2):
+        copy("s3://many", f"{tmp_path}/data", str(tmp_path), os.environ)
+    assert len(read(tmp_path / "data")) == 20 and s3.methods.count("HEAD") < 20
+
+
 def test_one_public_object_needs_no_credentials_and_a_missing_one_is_an_error(s3, tmp_path):
     s3.put("open", {"d/model.pt": "weights"}, public=True)
     variables = {name: value for name, value in os.environ.items() if name not in s3.keys}
