@@ -406,6 +406,7 @@ class Description(Reply, tag="Description", rename={"shutdown": "halt"}):
     blocked_link: str | None = None  # A login node could not reach the head. This names the address and the error.
     roster: Roster = ()  # Only the head of a pool's cluster has one.
     has_ended: bool = False  # A client has taken the cluster down.
+    is_starting: bool = False  # Nothing is wrong, except that Ray or the dispatcher is still starting.
 
 
 class ChangeRoster(Request, tag="ChangeRoster"):

@@ -1,5 +1,6 @@
 """Brings a cluster's hosts up, and starts, inspects and ends our processes on each."""
 
+import time
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -40,6 +41,8 @@ true
 """
 _READY_LIMIT = 90
 _SILENT_POD_SECONDS = 300  # After this long, Kubernetes itself evicts the pods of a node that does not answer.
+# Nodes that are still starting get this much more. The head's Ray and then a worker's may each take three minutes.
+SLOW_START_SECONDS = 300
 
 
 class Installation(NamedTuple):
@@ -135,7 +138,9 @@ def for_head(entry: RosterEntry) -> RosterEntry:
 
 def await_ready(cluster: Cluster) -> Cluster:
     with Session(cluster) as session:
-        found = session.call(Describe(wait_seconds=_READY_LIMIT), Description)
+        found, deadline = session.call(Describe(_READY_LIMIT), Description), time.monotonic() + SLOW_START_SECONDS
+        while found.is_starting and time.monotonic() < deadline:
+            found = session.call(Describe(wait_seconds=5), Description)
         if found.is_drained:  # The head has outlived a stop that was interrupted.
             session.call(Resume(), Done)
     if problem := found.problem:

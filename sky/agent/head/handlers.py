@@ -225,13 +225,16 @@ class HeadHandlers:
                 if problem is None or time.monotonic() >= deadline:
                     break
                 time.sleep(0.02)
+            well = {member.report.index for member in members if member.is_starting or not member.problem}
+            is_starting = problem is not None and well.issuperset(self._membership.expected_ids)
             if problem is None and request.ask_nodes and (silent := self._find_silent()):
                 problem = f"node {silent[0]} does not answer"
         nodes = (NodeState(m.report.index, m.report.endpoint.address, m.report.capacity, m.problem) for m in members)
         policy = self.autostopper.policy
         autostop = policy.autostop if policy else None
         shutdown, roster = self.autostopper.shutdown, self._membership.roster
-        return Description(True, tuple(nodes), problem, autostop, shutdown, self._is_drained(), roster=roster)
+        description = Description(True, tuple(nodes), problem, autostop, shutdown, self._is_drained(), roster=roster)
+        return structs.replace(description, is_starting=is_starting)
 
     def _is_drained(self) -> bool:
         if self._services.dispatcher_ready.is_set():
