@@ -2,9 +2,10 @@
 
 import os
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from enum import StrEnum
+from functools import partial
 from types import EllipsisType
 from typing import Literal
 
@@ -54,7 +55,8 @@ from sky.operations.jobs import results
 from sky.operations.jobs.validate import validate as validate_file
 from sky.planning import machine_fit
 from sky.providers.cloud.provider import ProvisionError
-from sky.state.lookup import get_cluster, matching_clusters
+from sky.remote.parallel import do_each
+from sky.state.lookup import cluster_of_job, get_cluster, matching_clusters, reference, with_companions
 from sky.task import options
 from sky.task.decode import decode_hint, node_of
 
@@ -170,7 +172,12 @@ def stop(cluster: str | None = None, purge: bool = False, *, cluster_name: str |
     """Cancel the running jobs and stop the cluster. Its files and waiting jobs stay."""
     if purge:
         raise NotSupportedError("sky.stop: purge is not supported; sky.down(purge=True) forgets a lost cluster.")
-    teardown.stop(cluster_named(cluster, cluster_name), LogReporter())
+    _on_each(cluster_named(cluster, cluster_name), lambda name: teardown.stop(name, LogReporter()))
+
+
+def _on_each(name: str, act: Callable[[str], object], *, or_ended: bool = False) -> None:
+    """Acts on the cluster and its companions."""
+    do_each(act, [reference(cluster) for cluster in with_companions(name, or_ended=or_ended)])
 
 
 @checked
@@ -195,7 +202,7 @@ def start(
     when_idle = _autostop(idle_minutes_to_autostop, down, wait_for)
     for pause in pauses(*_RETRY_PAUSES):
         try:
-            launching.start(name, when_idle, LogReporter(yes))
+            _on_each(name, lambda one: launching.start(one, when_idle, LogReporter(yes)))
             return
         except ProvisionError as error:
             # Waiting helps only with a lack of capacity, and is free only while no node is on.
@@ -211,7 +218,8 @@ def down(
     cluster: str | None = None, purge: bool = False, *, delete_files: bool = False, cluster_name: str | None = None
 ) -> None:
     """Terminate the cluster. `purge` forgets one that cannot be reached; `delete_files` deletes its results too."""
-    teardown.down(cluster_named(cluster, cluster_name), LogReporter(), purge=purge, delete_files=delete_files)
+    end = partial(teardown.down, reporter=LogReporter(), purge=purge, delete_files=delete_files)
+    _on_each(cluster_named(cluster, cluster_name), end, or_ended=delete_files)
 
 
 @checked
@@ -228,7 +236,7 @@ def autostop(
         raise WrongCallError("sky.autostop: idle_minutes is missing. Give a time, or None to turn autostop off.")
     when_idle = _autostop(-1 if idle_minutes is None else idle_minutes, down, wait_for)
     assert when_idle is not None
-    set_autostop(cluster_named(cluster, cluster_name), when_idle, LogReporter())
+    _on_each(cluster_named(cluster, cluster_name), lambda name: set_autostop(name, when_idle, LogReporter()))
 
 
 @checked
@@ -259,7 +267,8 @@ def ssh(cluster: str, command: str | Iterable[FilePath], *, node: int = 0, job: 
         raise InvalidInputError("sky.ssh: no command can hold a NUL; remove it.")
     job_id = None if job is None else only_job(job_ids_in(job, "job").on(cluster), "job")
     with command_outputs() as outputs:
-        return access.shell(get_cluster(cluster), words, node or None, terminal=False, outputs=outputs, job_id=job_id)
+        found = cluster_of_job(cluster, job_id)
+        return access.shell(found, words, node or None, terminal=False, outputs=outputs, job_id=job_id)
 
 
 @checked
@@ -285,15 +294,15 @@ def cp(
     With `code` and the source ".", copy the files that `job` was submitted with.
     Returns where each now lies. If something cannot be copied, the rest is, and then SkyError names it.
     """
-    found, reporter = get_cluster(cluster, or_ended=True), LogReporter()
-    job_id = _job_instead_of_node(cluster, job, node or None)
+    job_id, reporter = _job_instead_of_node(cluster, job, node or None), LogReporter()
+    found = cluster_of_job(cluster, job_id, or_ended=True)
     source, target = os.fspath(source), os.fspath(target)
     if code:
         if job_id is None or source != ".":
             raise InvalidInputError("code=True copies all of one job's code: sky.cp(cluster, '.', folder, job=ID, ...)")
         results.copy_code(found, job_id, target, reporter)
         return [os.path.abspath(os.path.expanduser(target))]
-    if job_id is None and node == 0 and len(found.nodes) > 1:
+    if job_id is None and node == 0 and (len(found.nodes) > 1 or found.offer.cut_off):
         reporter.warn(f"Copying from the head of {cluster} alone; node=None gathers from every node.")
     return results.copy(found, source, target, node if job_id is None else None, reporter, job_id=job_id).paths
 
@@ -303,7 +312,8 @@ def upload(
     cluster: str, source: FilePath, target: FilePath = ".", *, node: int | None = None, job: OneJob | None = None
 ) -> None:
     """Send a file, a folder or a glob to every node, to one, or to a job's. A relative target is in the work folder."""
-    found, job_id = get_cluster(cluster, or_ended=True), _job_instead_of_node(cluster, job, node)
+    job_id = _job_instead_of_node(cluster, job, node)
+    found = cluster_of_job(cluster, job_id, or_ended=True)
     results.upload(os.fspath(source), found, os.fspath(target), node, LogReporter(), job_id=job_id)
 
 

@@ -25,6 +25,7 @@ from sky.model.jobs import Job, as_ranges
 from sky.model.states import ClusterStatus, EndReason, JobStatus
 from sky.model.task import Task
 from sky.operations.jobs.calls import Call, CallResult, ResultReader, submit_calls
+from sky.operations.jobs.fit import cluster_for_job
 from sky.operations.jobs.logs import tallies
 from sky.operations.jobs.queue import cancel, list_jobs
 from sky.protocol.messages import Cancel, GetSpec, JobCounts, ListJobs, Spec
@@ -118,7 +119,8 @@ class Executor(concurrent.futures.Executor):
         )
         self._queueing = queueing_on(cluster, queueing)
         self._queueing.points()  # This checks the ranges of the values.
-        self._watcher = _Watcher(get_cluster(cluster, or_ended=True))
+        found = get_cluster(cluster, or_ended=True)
+        self._watcher = _Watcher(cluster_for_job(found, self._task, self._queueing, _reporter))
         self._submitting = threading.Lock()
         self._is_shut_down = False
         self._has_told_of_limit = False

@@ -1,7 +1,8 @@
 """The calls that queue jobs, follow them and end them, on a cluster or under a controller."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Self
 
@@ -30,7 +31,8 @@ from sky.operations.clusters.autostop import require_possible, set_autostop
 from sky.operations.jobs import logs as following
 from sky.operations.jobs import queue as jobs
 from sky.operations.jobs import records
-from sky.operations.jobs.fit import demands_of, require_fit
+from sky.operations.jobs.fit import cluster_for_job, demands_of, require_fit
+from sky.operations.jobs.holders import holders
 from sky.operations.jobs.submit import exec_task
 from sky.operations.managed import listing as managed
 from sky.operations.managed.host import controller_name
@@ -38,7 +40,7 @@ from sky.operations.managed.submit import submit as submit_managed
 from sky.protocol.messages import Cancel, Follow, ListJobs
 from sky.remote.session import Session
 from sky.state import home
-from sky.state.lookup import get_cluster
+from sky.state.lookup import get_cluster, with_companions
 from sky.task import options
 from sky.task.decode import Scalar, parsed
 from sky.task.load import require_runnable
@@ -190,13 +192,14 @@ def exec(
     if dryrun:
         how.points()
         require_runnable(structs.replace(read, file_mounts={}, bucket_mounts={}))
-        require_fit(found, demands_of(read, how), read.num_nodes)
+        require_fit(cluster_for_job(found, read, how, reporter), demands_of(read, how), read.num_nodes)
         return DryRun(name, ())
     with Session(found) as session:
         submission = Submission(name, exec_task(session, read, how, "sky.exec(...)", reporter).job_ids)
     if autodown:
         try:
-            set_autostop(name, autodown, reporter)
+            for one in with_companions(name):
+                set_autostop(one.name, autodown, reporter)
         except SkyError as error:
             raise SkyError(f"Job {submission.job_id} is queued, but {name} will not terminate. {error}") from error
     return submission
@@ -207,12 +210,33 @@ def queue(
     cluster: str | None = None, skip_finished: bool = False, all_users: bool = False, *, cluster_name: str | None = None
 ) -> Rows[Job]:
     """Return the cluster's jobs, the newest first. Every user's jobs are listed, whatever `all_users` says."""
-    with _session(cluster_named(cluster, cluster_name)) as session:
-        return _listed(session, ListJobs(finished_limit=0 if skip_finished else None))
+    request = ListJobs(finished_limit=0 if skip_finished else None)
+    found = _from_each(cluster_named(cluster, cluster_name), None, lambda session, _: _listed(session, request))
+    return Rows(found)
 
 
-def _session(cluster: str) -> Session:
-    return Session(get_cluster(cluster, or_ended=True))
+def _session(cluster: str, ids: Sequence[int] | None, *, or_ended: bool = True) -> Session:
+    """Connects to the cluster, or to the companion that holds these jobs or the latest one."""
+    first, *others = holders(cluster, tuple(map(str, ids or ())), None, or_ended=or_ended, only_latest=True)
+    if others:
+        names = f"{first.cluster.name} and {others[0].cluster.name}"
+        raise InvalidInputError(f"These jobs are in the queues of {names}. Make one call for each.")
+    return Session(first.cluster)
+
+
+def _from_each(
+    cluster: str,
+    ids: Sequence[int] | None,
+    ask: Callable[[Session, tuple[int, ...]], Iterable[Job]],
+    *,
+    or_ended: bool = True,
+) -> list[Job]:
+    """Asks each of the cluster and its companions that holds some of these jobs, or with no ids all of them."""
+    found: list[Job] = []
+    for holder, words in holders(cluster, tuple(map(str, ids or ())), None, or_ended=or_ended, only_latest=False):
+        with Session(holder) as session:
+            found += ask(session, tuple(map(int, words)))
+    return found
 
 
 def _listed(session: Session, request: ListJobs) -> Rows[Job]:
@@ -223,15 +247,18 @@ def _listed(session: Session, request: ListJobs) -> Rows[Job]:
 def job_status(cluster_name: str | Submission, job_ids: JobIds | None = None) -> dict[int | None, JobStatus | None]:
     """Return the status of each job, or of the latest. That of a job that does not exist is None."""
     name, ids = _named_jobs(cluster_name, None, [job_ids], "sky.job_status: job_ids")
-    with _session(name) as session:
-        if ids is None:
+    if ids is None:
+        with _session(name, None) as session:
             latest = jobs.list_jobs(session, ListJobs(finished_limit=1), LogReporter()).jobs
-            return {latest[0].job_id: latest[0].status} if latest else {None: None}
+        return {latest[0].job_id: latest[0].status} if latest else {None: None}
+
+    def existing(session: Session, wanted: tuple[int, ...]) -> Rows[Job]:
         try:
-            found = jobs.list_jobs(session, ListJobs(tuple(ids)), LogReporter()).jobs if ids else []
+            return _listed(session, ListJobs(wanted)) if wanted else Rows()
         except JobNotFoundError:
-            found = jobs.list_jobs(session, ListJobs(), LogReporter()).jobs
-    statuses = {job.job_id: job.status for job in found}
+            return _listed(session, ListJobs())
+
+    statuses = {job.job_id: job.status for job in _from_each(name, ids, existing)}
     return {job_id: statuses.get(job_id) for job_id in ids}
 
 
@@ -239,7 +266,7 @@ def job_status(cluster_name: str | Submission, job_ids: JobIds | None = None) ->
 def show(cluster: str | Submission, job_id: OneJob | None = None) -> JobRecord:
     """Return the record of a job, or of the latest: its command, variables, code, hosts, usage and metrics."""
     name, ids = _named_jobs(cluster, None, [job_id], "sky.show: job_id")
-    with _session(name) as session:
+    with _session(name, ids) as session:
         wanted = None if ids is None else only_job(ids, "sky.show: job_id")
         return JobRecord._of(records.show(session, wanted, LogReporter()))
 
@@ -260,7 +287,7 @@ def logs(
     name, ids = _named_jobs(cluster, None, [job_id], "sky.logs: job_id")
     within(tail, "tail", 0)
     out, reporter = binary_output(output, "sky.logs: output"), LogReporter()
-    with _session(name) as session:
+    with _session(name, ids) as session:
         if ids is None or len(ids) == 1:
             request = Follow(ids[0] if ids else None, until_end=follow, tail=tail)
             return Job._of(following.write_log(session, request, out, reporter))
@@ -296,7 +323,7 @@ def download_logs(
     name, ids = _named_jobs(cluster_name, None, [job_ids], "sky.download_logs: job_ids")
     root = home.folder("downloads") if local_dir is None else os.path.abspath(os.path.expanduser(local_dir))
     folders = {}
-    with _session(name) as session:
+    with _session(name, ids) as session:
         for job_id in (None,) if ids is None else ids:
             job = jobs.find_job(session, job_id, LogReporter())
             folder = folders[str(job.job_id)] = f"{root}/{session.cluster.folder_name}/{job.job_id}"
@@ -330,23 +357,30 @@ def cancel(
     everything = all or (all_users and ids is None)
     if bool(ids) if everything else ids is None:
         raise InvalidInputError("Give the ids of the jobs to cancel, or all=True.")
-    with Session(get_cluster(name)) as session:
-        if not (ids or everything):
+
+    def cancel_there(session: Session, wanted: tuple[int, ...]) -> Rows[Job]:
+        if not (wanted or everything):
             return Rows()
-        return rows_of(Job, jobs.cancel(session, Cancel(tuple(ids or ()), everything=everything), LogReporter()).jobs)
+        return rows_of(Job, jobs.cancel(session, Cancel(wanted, everything=everything), LogReporter()).jobs)
+
+    return Rows(_from_each(name, ids, cancel_there, or_ended=False))
 
 
 @checked
 def wait(cluster: str | Submission, *job_ids: JobIds, timeout: Duration | None = None) -> Rows[Job]:
     """Wait for these jobs, or for all that are unfinished, for at most `timeout`. Returns them as they then are."""
     name, ids = _named_jobs(cluster, None, job_ids, "sky.wait: job_ids")
-    limit = seconds(timeout, "timeout")
-    with _session(name) as session:
-        wanted = tuple(job.job_id for job in _listed(session, ListJobs(finished_limit=0))) if ids is None else ids
+    limit, began = seconds(timeout, "timeout"), time.monotonic()
+
+    def wait_there(session: Session, wanted: tuple[int, ...]) -> Rows[Job]:
         if not wanted:
             return Rows()
-        following.wait(session, ListJobs(tuple(wanted)), limit, LogReporter())
-        return _listed(session, ListJobs(tuple(wanted)))
+        left = None if limit is None else max(0.0, began + limit - time.monotonic())
+        following.wait(session, ListJobs(wanted), left, LogReporter())
+        return _listed(session, ListJobs(wanted))
+
+    wanted = [job.job_id for job in queue(name, skip_finished=True)] if ids is None else ids
+    return Rows(_from_each(name, wanted, wait_there))
 
 
 @checked
@@ -366,7 +400,7 @@ def rerun(
     first = only_job((ids or ()) if only else (ids or ())[:1], "sky.rerun: job_id")
     values = dict(zip(texts(secrets or {}, "secrets"), texts((secrets or {}).values(), "secrets"), strict=True))
     scope = records.RerunScope.JOB if only else records.RerunScope.FAILURES
-    with Session(get_cluster(name)) as session:
+    with _session(name, [first], or_ended=False) as session:
         return Submission(name, records.rerun(session, first, scope, values, LogReporter()).job_ids)
 
 

@@ -204,6 +204,11 @@ class Offer(Struct, frozen=True, kw_only=True, omit_defaults=True):
     refused_hosts: tuple[str, ...] = ()  # `sky hosts add` put these in the pool, but they could not join the cluster.
 
     @property
+    def cut_off(self) -> list[str]:
+        """The names of the pool's hosts that are left out, since they and the head cannot reach each other."""
+        return list(self.details.get("cut_off", ()))
+
+    @property
     def has_leaving_host(self) -> bool:
         return any(entry.state == HostState.LEAVING for entry in self.roster)
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
-from sky.model.cluster import Host, Roster
+from sky.model.cluster import Host, Offer, Roster
 from sky.model.snapshot import list_first
 
 _HOSTS_NAMED = 20
@@ -29,6 +29,23 @@ def why_unknown(names: Iterable[str], hosts: Sequence[str], owner: str = "The cl
         return None
     more = f" and {len(hosts) - _HOSTS_NAMED} more" if len(hosts) > _HOSTS_NAMED else ""
     return f"{owner} has no host {unknown[0]}. Its hosts are {', '.join(hosts[:_HOSTS_NAMED])}{more}."
+
+
+def names_in_cluster(names: Sequence[str], offer: Offer) -> tuple[str, ...]:
+    """Translates the names for the head, and drops those of hosts that a firewall keeps in another cluster."""
+    own = [name for entry in offer.roster if entry.is_member for name in (entry.name, str(entry.host))]
+    elsewhere = [name for name in names if why_unknown([name], own) and not why_unknown([name], offer.cut_off)]
+    return names_on_head([name for name in names if name not in elsewhere], offer.roster)
+
+
+def why_not_among(hosts: Sequence[str], excluded: Sequence[str], offer: Offer) -> str | None:
+    """Says why a job with this --host and --exclude-host could not run on a pool's offer, or returns None."""
+    own = [entry.name for entry in offer.roster]
+    if why := why_unknown(names_on_head((*hosts, *excluded), offer.roster), [*own, *offer.cut_off], offer.infra):
+        return why
+    wanted, unwanted = names_in_cluster(hosts, offer), names_in_cluster(excluded, offer)
+    is_open = any((not hosts or is_among(name, wanted)) and not is_among(name, unwanted) for name in own)
+    return None if is_open or not offer.cut_off else f"--host and --exclude-host rule out {', '.join(own)}."
 
 
 def names_on_head(names: Sequence[str], roster: Roster) -> tuple[str, ...]:

@@ -184,7 +184,8 @@ def _without_repeats(offers: list[Offer]) -> list[Offer]:
     first: dict[object, Offer] = {}
     for offer in offers:
         pod = offer.in_pods and offer.nodes[0]
-        first.setdefault((offer.infra, offer.machine, pod, offer.paid and bool(offer.request.use_spot)), offer)
+        is_spot = offer.paid and bool(offer.request.use_spot)
+        first.setdefault((offer.infra, offer.machine, pod, is_spot, *offer.cut_off), offer)
     return list(first.values())
 
 

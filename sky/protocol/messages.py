@@ -43,6 +43,7 @@ class Submit(Request, tag="Submit"):
     secrets: dict[bytes, bytes] = {}
     points: tuple[dict[str, str], ...] = ()  # Each point of a sweep becomes one job.
     shell: ShellContext | None = None
+    lowest_id: int = 1  # A companion cluster numbers its jobs from here.
 
 
 class Submitted(Reply, tag="Submitted"):

@@ -2,6 +2,7 @@
 
 import os
 import sqlite3
+from collections.abc import Sequence
 from contextlib import closing
 from fnmatch import fnmatchcase
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from msgspec import json, structs
 
 from sky.model.cluster import Cluster
+from sky.model.companions import companion_number, number_for_job
 from sky.model.errors import ClusterNotFoundError
 from sky.state import database
 
@@ -53,6 +55,31 @@ def get_cluster(name: str, *, or_ended: bool = False) -> Cluster:
     raise _not_found(name)
 
 
+def with_companions(name: str, *, or_ended: bool = False) -> list[Cluster]:
+    """Returns the cluster of this name, and then its companions. Without `or_ended`, only the live ones."""
+    main = get_cluster(name, or_ended=True)
+    companions: dict[int, Cluster] = {}
+    if main.offer.roster and main.name == name:
+        since = "(ended_at IS NULL OR ended_at >= (SELECT launched_at FROM clusters WHERE id = ?))"
+        for other in _select(f"name GLOB ? AND {since} {_LATEST_FIRST}", f"{name}+*", main.id):
+            if (number := companion_number(other.name)) and other.offer.infra == main.offer.infra:
+                companions.setdefault(number, other)
+    clusters = [main, *(companions[number] for number in sorted(companions))]
+    return [cluster for cluster in clusters if or_ended or cluster.ended_at is None] or [get_cluster(name)]
+
+
+def holder_among(clusters: Sequence[Cluster], job_id: int) -> Cluster:
+    """Returns the companion whose range holds this id, or else the first cluster."""
+    return next((one for one in clusters if companion_number(one.name) == number_for_job(job_id)), clusters[0])
+
+
+def cluster_of_job(name: str, job_id: int | None, *, or_ended: bool = False) -> Cluster:
+    """Does what `get_cluster` does, except that it returns a companion if the job is one of its."""
+    if job_id is None or not number_for_job(job_id):
+        return get_cluster(name, or_ended=or_ended)
+    return get_cluster(reference(holder_among(with_companions(name, or_ended=True), job_id)), or_ended=or_ended)
+
+
 def reference(cluster: Cluster) -> str:
     """Returns what the user types for this cluster: its name, or NAME@ID once a later cluster has that name."""
     if cluster.ended_at is None or get_cluster(cluster.name, or_ended=True).id == cluster.id:
@@ -69,12 +96,13 @@ def earlier_cluster(cluster: Cluster) -> Cluster | None:
 def matching_clusters(patterns: list[str], *, or_ended: bool = False, or_earlier: bool = False) -> list[Cluster]:
     """Returns the clusters that match these names or globs, or all live clusters if there are no patterns.
 
-    An ended cluster whose name a later cluster has taken is refused, unless `or_earlier` is set.
+    A name stands for the cluster's companions too. An ended cluster whose name a later cluster has taken is refused,
+    unless `or_earlier` is set.
     """
     matched: dict[str, Cluster] = {}
     for pattern in patterns or ["*"]:
         if not any(special in pattern for special in "*?["):
-            found = [get_cluster(pattern, or_ended=or_ended)]
+            found = with_companions(pattern, or_ended=or_ended)
             if not or_earlier and reference(found[0]) != found[0].name:
                 raise _only_history(pattern)
         elif not (found := [c for c in live_clusters() if fnmatchcase(c.name, pattern)]) and patterns:

@@ -21,15 +21,26 @@ def walled(bed):
         yield Cluster(client, "walled", [east, west])
 
 
-def test_a_job_runs_on_the_host_that_fits_and_the_blocked_link_is_named(walled):
-    east = walled.head
+def test_each_host_takes_jobs_and_the_blocked_link_is_named(walled):
+    east, sky = walled.head, walled.client.sky
     walled.client.write_config({"ssh": {"walled": {"hosts": ["east", "west"]}}})
-    launched = walled.launch("--gpus", "2080", "--", "hostname")
+    walled.client.write("~/project/code", "code")
+    walled.client.write("~/task.yaml", "workdir: ~/project\nsetup: echo ready > state\nrun: hostname | tee west")
+    launched = walled.launch("task.yaml", "--gpus", "2080")
     assert launched.stdout == "west\n"
     assert re.search(rf"leaves out east, since west cannot reach east at {east.ip}, port \d+", launched.stderr)
-    refused = walled.exec("--gpus", "1080", "--", "hostname", check=False)
-    assert refused.returncode and "--infra ssh/walled/east" in refused.stderr
-    walled.client.sky("down", "-y", "walled")
+    assert sky("logs", "walled").stdout == "west\n"
+
+    assert walled.exec("--gpus", "1080", "--", "cat state code; hostname | tee east").stdout == "ready\ncodeeast\n"
+    jobs = {job_id: (job["cluster"], job["hosts"]) for job_id, job in walled.jobs().items()}
+    assert jobs[1] == ("walled", ["west"]) and jobs[10_000_002] == ("walled+1", ["east"])
+    assert "left out" not in sky("queue", "walled").stderr
+    sky("cp", "walled:??st", "gathered/")
+    assert walled.client.run("cat gathered/*").stdout == "east\nwest\n"
+
+    sky("down", "-y", "walled")
+    assert walled.client.sky_json("status") == []
+    assert sky("logs", "walled", "1", "10000002").stdout == "west\nready\ncodeeast\n"
 
 
 @pytest.mark.heavy

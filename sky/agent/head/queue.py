@@ -68,7 +68,7 @@ class Queue(QueueReader):
             write_private(f"{self._node.on_end_secrets}/{os.path.basename(spec.submission)}", content)
         with self.transaction():
             spec = self._completed(spec)
-            first = self.latest_job_id() + 1
+            first = max(self.latest_job_id() + 1, request.lowest_id)
             points: list[str | None] = [json.encode(point).decode() for point in request.points] or [None]
             self._query(
                 "INSERT INTO submissions VALUES (?, ?, ?, ?, ?, ?, ?, ?)",

@@ -45,6 +45,10 @@ class QueueReader:
     def latest_job_id(self) -> int:
         return int(self._query("SELECT coalesce(max(id), 0) FROM jobs")[0][0])
 
+    def _job_count(self) -> int:
+        """Ids have no gaps, but need not begin at 1. Counting the rows would read them all."""
+        return self.latest_job_id() + 1 - int(self._query("SELECT coalesce(min(id), 1) FROM jobs")[0][0])
+
     def find_submission(self, submission: str) -> Submitted | None:
         rows = self._query("SELECT first_job, count FROM submissions WHERE id = ?", submission)
         return Submitted(*rows[0]) if rows else None
@@ -65,7 +69,7 @@ class QueueReader:
             return self._folded(limit)
         with self._lock:
             jobs = self._jobs("ended_at IS NULL") + self._jobs("ended_at NOT NULL ORDER BY id DESC LIMIT ?", limit)
-            left_out = self.latest_job_id() - len(jobs)
+            left_out = self._job_count() - len(jobs)
         return Jobs(sorted(jobs, key=lambda job: -job.job_id), left_out)
 
     def _folded(self, finished_limit: int) -> Jobs:
@@ -89,7 +93,7 @@ class QueueReader:
                     jobs |= {job.job_id: job for job in self._sample(first, first + count - 1, counts[first])}
                     whole += first, first + count - 1
             jobs |= {job.job_id: job for job in self._jobs("id IN (SELECT value FROM json_each(?))", as_json(whole))}
-            left_out = self.latest_job_id() - sum(spans.values())
+            left_out = self._job_count() - sum(spans.values())
         return Jobs([jobs[job_id] for job_id in sorted(jobs, reverse=True)], left_out, counts=counts)
 
     def _sample(self, first: int, last: int, counts: Mapping[JobStatus, int]) -> Iterator[Job]:

@@ -9,7 +9,7 @@ import click
 from sky.cli.command import Command
 from sky.cli.options import PortPair, parse_ports
 from sky.cli.terminal import terminal
-from sky.state.lookup import get_cluster
+from sky.state.lookup import cluster_of_job
 
 
 @click.command("port-forward", cls=Command, short_help="Reach a cluster's port from this machine.")
@@ -32,7 +32,7 @@ def port_forward(cluster: str, ports: tuple[PortPair, ...], node: int | None, jo
     if node is not None and job_id is not None:
         raise click.UsageError("Pass --node or --job, not both.")
     gc.enable()
-    with closing(Streams(get_cluster(cluster))) as streams, ExitStack() as stack:
+    with closing(Streams(cluster_of_job(cluster, job_id))) as streams, ExitStack() as stack:
         chosen = [
             stack.enter_context(forwarded(streams, FindPort(port, node, job_id), local, terminal))
             for local, port in ports
@@ -76,7 +76,7 @@ def cp(source: str, target: str, node: int | None, job_id: int | None, code: boo
         raise click.UsageError("Pass --node or --job, not both.")
     if code and (job_id is None or not _split_remote(source) or remote[1] != "."):
         raise click.UsageError("--code fetches all of one job's code: sky cp --job ID --code CLUSTER: FOLDER")
-    cluster, path = get_cluster(remote[0], or_ended=True), remote[1]
+    cluster, path = cluster_of_job(remote[0], job_id, or_ended=True), remote[1]
     if code and job_id is not None:
         copy_code(cluster, job_id, target, terminal)
     elif _split_remote(source):

@@ -1,5 +1,8 @@
 """The commands that follow or end jobs: logs, cancel and wait."""
 
+import time
+from collections.abc import Callable, Sequence
+
 import click
 
 from sky.cli.attach import MOST_JOBS_NAMED, outcome, show_log, show_logs, show_progress
@@ -7,10 +10,12 @@ from sky.cli.command import Command
 from sky.cli.options import amount_from, async_option, config_option, group_option, yes_option
 from sky.cli.output import printable
 from sky.cli.terminal import terminal
+from sky.model.companions import main_name
 from sky.model.jobs import Job
 from sky.model.states import JobStatus
 from sky.model.units import parse_seconds
 from sky.operations.jobs import queue
+from sky.operations.jobs.holders import HeldJobs, holders
 from sky.operations.jobs.logs import sync_down as save_log
 from sky.operations.jobs.queue import is_job_id, named_jobs
 from sky.protocol.messages import Cancel, Follow, JobCounts, Jobs, ListJobs
@@ -57,14 +62,15 @@ def logs(
     modes = {"--provision": provision, "--sync-down": sync_down, "--status": only_status, "--tail": tail}
     if len(given := [flag for flag, value in modes.items() if value]) > 1:
         terminal.warn(f"{given[0]} leaves {' and '.join(given[1:])} without effect.")
-    with Session(get_cluster(cluster, or_ended=True)) as session:
-        if provision:
-            from sky.operations.clusters.provision import provision_log
+    if provision:
+        from sky.operations.clusters.provision import provision_log
 
-            if jobs or group is not None:
-                terminal.warn("--provision prints the cluster's log, and none of a job.")
-            click.echo(provision_log(session.cluster), nl=False)
-            return 0
+        if jobs or group is not None:
+            terminal.warn("--provision prints the cluster's log, and none of a job.")
+        click.echo(provision_log(get_cluster(cluster, or_ended=True)), nl=False)
+        return 0
+
+    def show(session: Session, jobs: tuple[str, ...]) -> int:
         if not (sync_down or only_status) and group is None and len(jobs) <= 1 and all(map(is_job_id, jobs)):
             return show_log(session, Follow(int(jobs[0]) if jobs else None, until_end=follow, tail=tail or None))
         found = _find_jobs(session, jobs, group)
@@ -78,6 +84,8 @@ def logs(
         if len(found) == 1:
             return show_log(session, Follow(found[0].job_id, until_end=follow, tail=tail or None))
         return show_logs(session, found, follow=follow, tail=tail or None)
+
+    return _on_each(holders(cluster, jobs, group, or_ended=True, only_latest=True), show)
 
 
 @click.command(cls=Command, short_help="Cancel jobs.")
@@ -99,17 +107,19 @@ def cancel(cluster: str, jobs: tuple[str, ...], group: int | None, everything: b
     if bool(jobs) + everything + (group is not None) != 1:
         raise click.UsageError("Give the ids of the jobs to cancel, or --group, or --all.")
     terminal.assume_yes = yes
-    clusters = matching_clusters([cluster])
-    if everything and not terminal.confirm(f"Cancel every job on {', '.join(found.name for found in clusters)}?"):
+    held = [HeldJobs(found, jobs) for found in matching_clusters([cluster])]
+    if main_name(held[-1].cluster.name) == cluster:  # It is no glob.
+        held = holders(cluster, jobs, group, or_ended=False, only_latest=False)
+    if everything and not terminal.confirm(f"Cancel every job on {', '.join(one.cluster.name for one in held)}?"):
         return 1
-    exit_code = 0
-    for found in clusters:
-        with Session(found) as session:
-            request = Cancel(_job_ids(session, jobs), group, everything, is_brief=not found.runs_release_1)
-            named = queue.cancel(session, request, terminal)
+
+    def cancel_there(session: Session, jobs: tuple[str, ...]) -> int:
+        request = Cancel(_job_ids(session, jobs), group, everything, is_brief=not session.cluster.runs_release_1)
+        named = queue.cancel(session, request, terminal)
         _report_cancelled(named)
-        exit_code = next((job.status.exit_code for job in named.jobs if not job.status.is_final), exit_code)
-    return exit_code
+        return next((job.status.exit_code for job in named.jobs if not job.status.is_final), 0)
+
+    return _on_each(held, cancel_there)
 
 
 @click.command(cls=Command, short_help="Wait for jobs to end.")
@@ -126,9 +136,24 @@ def wait(cluster: str, jobs: tuple[str, ...], group: int | None, timeout: str | 
     """
     if jobs and group is not None:
         raise click.UsageError("Give job ids or --group, not both.")
-    seconds = amount_from("--timeout", timeout or None, parse_seconds)
-    with Session(get_cluster(cluster, or_ended=True)) as session:
-        return show_progress(session, ListJobs(_job_ids(session, jobs), group), seconds)
+    seconds, began = amount_from("--timeout", timeout or None, parse_seconds), time.monotonic()
+
+    def wait_there(session: Session, jobs: tuple[str, ...]) -> int:
+        left = None if seconds is None else max(0.0, began + seconds - time.monotonic())
+        return show_progress(session, ListJobs(_job_ids(session, jobs), group), left)
+
+    return _on_each(holders(cluster, jobs, group, or_ended=True, only_latest=False), wait_there)
+
+
+def _on_each(held: Sequence[HeldJobs], act: Callable[[Session, tuple[str, ...]], int]) -> int:
+    """Acts on a cluster and its companions in turn. Returns the first exit code that is not 0."""
+    exit_codes = []
+    for cluster, words in held:
+        with Session(cluster) as session:
+            exit_codes.append(act(session, words))
+        if exit_codes[-1] > 128:  # The user has interrupted the command.
+            return exit_codes[-1]
+    return next(filter(None, exit_codes), 0)
 
 
 def _job_ids(session: Session, words: tuple[str, ...]) -> tuple[int, ...]:

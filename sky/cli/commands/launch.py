@@ -84,7 +84,7 @@ def launch(
     submission = launch(
         task, name, structs.replace(launching, console=console), queueing, typed_command(task), terminal
     )
-    with Session(get_cluster(name, or_ended=True)) as session:
+    with Session(get_cluster(submission.cluster, or_ended=True)) as session:
         if session.cluster.status == ClusterStatus.PENDING and submission.job_id is None and not detach_run:
             from sky.operations.clusters.allocation import require_allocation
 

@@ -29,7 +29,7 @@ from sky.operations.jobs.ranking import choose_ranking, metric_names
 from sky.protocol.messages import JobCounts
 from sky.remote.parallel import try_each
 from sky.remote.session import Session
-from sky.state.lookup import matching_clusters, reference
+from sky.state.lookup import holder_among, matching_clusters, reference
 
 _LISTED_ONE_BY_ONE = 10  # With --status, a sweep with up to this many matches gets a row for each.
 _T = TypeVar("_T")
@@ -96,6 +96,8 @@ def queue(
         raise click.UsageError("--skip-finished leaves out every state that --status names.")
     which, width = JobFilter(group, name, allowed), None if verbose else output_width()
     found = matching_clusters(list(clusters), or_ended=True, or_earlier=True)
+    if group is not None and len(clusters) == 1 and len(found) > 1 and found[0].name == clusters[0]:
+        found = [holder_among(found, group)]
     failures: list[SkyError] = []
 
     def fetch(read: Callable[[Session], _T]) -> list[tuple[Cluster, _T]]:

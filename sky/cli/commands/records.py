@@ -20,12 +20,13 @@ from sky.model.errors import ClusterNotFoundError
 from sky.model.jobs import SETUP_ATTEMPT, AttemptRecord, as_ranges
 from sky.model.states import ClusterStatus
 from sky.operations.jobs import records
+from sky.operations.jobs.holders import holder
 from sky.operations.jobs.queue import named_jobs
 from sky.operations.jobs.records import JobRecord, RerunScope
 from sky.protocol.messages import ListJobs
 from sky.remote.history import has_history, saved_jobs
 from sky.remote.session import Session
-from sky.state.lookup import all_clusters, get_cluster, reference
+from sky.state.lookup import all_clusters, cluster_of_job, reference
 from sky.task.load import load_task
 
 _LABEL_WIDTH = 12
@@ -45,7 +46,7 @@ def show(cluster: str, job: str | None, output: str) -> None:
     Example:
       sky show thomas 25
     """
-    with Session(get_cluster(cluster, or_ended=True)) as session:
+    with Session(holder(cluster, job, or_ended=True)) as session:
         named = [] if job is None else named_jobs(session, [job], terminal)
         if len(named) > 1:
             raise click.UsageError(f"That names jobs {named[0].job_id}-{named[-1].job_id}. Give the id of one of them.")
@@ -186,7 +187,7 @@ def rerun(cluster: str, job_id: int, only: bool, everything: bool, detach_run: b
     if only and everything:
         raise click.UsageError("Give --only or --all, not both.")
     scope = RerunScope.JOB if only else RerunScope.SWEEP if everything else RerunScope.FAILURES_OR_JOB
-    with Session(get_cluster(cluster)) as session:
+    with Session(cluster_of_job(cluster, job_id)) as session:
         submission = records.rerun(session, job_id, scope, load_task(**flags).secrets, terminal)
         if not submission.job_ids:
             terminal.note(f"Nothing was queued: job {job_id} has not ended. --only queues a copy all the same.")

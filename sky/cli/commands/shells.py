@@ -14,7 +14,7 @@ from sky.model.states import JobStatus
 from sky.model.units import parse_gib, parse_seconds
 from sky.protocol.messages import GetSpec, Spec
 from sky.remote.session import Session
-from sky.state.lookup import get_cluster
+from sky.state.lookup import cluster_of_job
 from sky.task.load import load_task
 from sky.task.options import Queueing, parse_hosts
 
@@ -57,7 +57,7 @@ def ssh(
     from sky.cli.interactive import forwarding
     from sky.operations.clusters.access import shell
 
-    found, command, is_terminal = get_cluster(cluster), command_from(words), os.isatty(0) and os.isatty(1)
+    found, command, is_terminal = cluster_of_job(cluster, job_id), command_from(words), os.isatty(0) and os.isatty(1)
     if given := typed_keys(flags):
         flag = "--" + min(given).replace("_", "-").replace("hosts", "host")
         if job_id is not None:
@@ -135,8 +135,9 @@ def attach(cluster: str, job_id: int | None, forwards: tuple[PortPair, ...]) -> 
     """
     from sky.cli.interactive import show_terminal
     from sky.operations.clusters.access import require_current_runtime
+    from sky.operations.jobs.holders import holder
     from sky.operations.jobs.interactive import only_terminal_job
 
-    with Session(get_cluster(cluster)) as session:
+    with Session(holder(cluster, job_id, or_ended=False)) as session:
         require_current_runtime(session.cluster, "jobs with a terminal")
         return show_terminal(session, only_terminal_job(session) if job_id is None else job_id, forwards, is_new=False)

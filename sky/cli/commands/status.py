@@ -6,6 +6,7 @@ from sky.cli.cluster_table import print_clusters
 from sky.cli.command import Command
 from sky.cli.options import all_users_option, config_option, output_option
 from sky.cli.terminal import terminal
+from sky.model.companions import main_name
 from sky.model.errors import ClusterNotUpError
 from sky.operations.clusters import status as operation
 from sky.operations.clusters.info import ClusterInfo
@@ -62,7 +63,7 @@ def status(
 
 
 def _only_cluster(found: list[ClusterInfo]) -> ClusterInfo:
-    if len(found) != 1:
+    if len({main_name(info.name) for info in found}) != 1:  # A cluster comes before its companions.
         raise click.UsageError("This needs exactly one cluster, as in: sky status --ip NAME")
     if found[0].head_ip is None:
         raise ClusterNotUpError(f"Cluster {found[0].name} has no address while it is {found[0].status}.")

@@ -2,12 +2,14 @@
 
 import os
 import time
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 from msgspec import json, structs
 
 from sky.model.cluster import Cluster, Host, HostState, Node, RosterEntry
+from sky.model.companions import main_name
 from sky.model.errors import InvalidInputError, SkyError
 from sky.model.gpus import describe_gpus
 from sky.model.jobs import as_ranges
@@ -41,11 +43,11 @@ def join_clusters(pool: str, names: Sequence[str], secrets: Mapping[str, str], r
     """
     hosts = [host for host in pool_editor().pools()[pool] if str(host) in names]
     clusters = [cluster for cluster in _clusters_on(pool) if cluster.offer.infra == pool_editor().infra(pool)]
-    members: set[str] = set()
+    joined: dict[str, list[Cluster]] = defaultdict(list)
     failures: list[tuple[Cluster, str, SkyError]] = []
 
     def join(cluster: Cluster, head: Description) -> None:
-        cluster = _with_logins(_without_refusals(cluster, hosts), hosts)
+        cluster = _with_logins(without_refusals(cluster, hosts), hosts)
         if leaving := [e.id for e in _entries(cluster, hosts) if e.state == HostState.LEAVING]:
             request = ChangeRoster(states=dict.fromkeys(leaving, HostState.ACTIVE))
             cluster = follow(cluster, ask_head(cluster, request).roster, reporter)
@@ -55,7 +57,8 @@ def join_clusters(pool: str, names: Sequence[str], secrets: Mapping[str, str], r
             return
         retried = _prepare_setups(cluster, hosts, secrets)
         cluster, started, failed = join_hosts(cluster, hosts, reporter)
-        members.update(str(host) for host in hosts if str(host) not in failed)
+        for name in set(map(str, hosts)) - failed.keys():
+            joined[name].append(cluster)
         failures.extend((cluster, name, error) for name, error in failed.items())
         attend_to_absent_hosts(cluster, reporter)
         _await_setups(cluster, [*started, *retried], reporter)
@@ -63,9 +66,12 @@ def join_clusters(pool: str, names: Sequence[str], secrets: Mapping[str, str], r
     errors = _change_each(clusters, join, reporter, is_new=lambda c: not set(names) <= set(map(str, c.offer.hosts)))
     # A firewall may split a pool, so that a host can join only the clusters of its own group.
     for cluster, name, failure in failures:
-        if name in members:
+        main = main_name(cluster.name)
+        if any(main_name(other.name) == main for other in joined.get(name, ())):
+            continue  # The cluster's name covers the host all the same.
+        if name in joined:
             reporter.warn(str(failure))
-        else:
+        elif main == cluster.name or not any(other.name == main for other, *_ in failures):
             _record_refusal(cluster, name, reporter)
             errors.append(SkyError(f"{failure}\n{name} stays in config.yaml. The same command tries again."))
     raise_failures(errors)
@@ -100,7 +106,7 @@ def remove_hosts(pool: str, names: Sequence[str], reporter: Reporter) -> None:
     mark_drained(editor.infra(pool), [str(host) for host in hosts], False)
 
     def remove(cluster: Cluster, head: Description) -> None:
-        cluster = _without_refusals(cluster, hosts)
+        cluster = without_refusals(cluster, hosts)
         _remove_from(cluster, _entries(cluster, hosts), reporter, is_running=head.running)
 
     errors = _change_each(_holding(clusters, hosts), remove, reporter)
@@ -183,7 +189,7 @@ def _record_refusal(cluster: Cluster, name: str, reporter: Reporter) -> None:
         )
 
 
-def _without_refusals(cluster: Cluster, hosts: Sequence[Host]) -> Cluster:
+def without_refusals(cluster: Cluster, hosts: Sequence[Host]) -> Cluster:
     others = tuple(name for name in cluster.offer.refused_hosts if name not in map(str, hosts))
     if others == cluster.offer.refused_hosts:
         return cluster

@@ -12,11 +12,13 @@ from typing import NamedTuple
 from msgspec import json, structs
 
 from sky.model.cluster import Cluster, Host, HostState, RosterEntry
+from sky.model.companions import main_name
 from sky.model.errors import SkyError
 from sky.model.gpus import describe_gpus
 from sky.model.host_names import name_hosts
 from sky.model.reporter import Reporter
 from sky.operations.clusters import provision, repair
+from sky.operations.clusters.lifecycle import describe
 from sky.operations.clusters.roster import ask_head, record
 from sky.protocol.messages import ChangeRoster, RosterStatus
 from sky.protocol.node_config import NodeConfig
@@ -24,6 +26,7 @@ from sky.providers.pool.links import REMEDY, LinkEnd, find_links
 from sky.providers.pool.probing import ProbedHost, identity_of, inventory_of, link_end
 from sky.providers.pool.roster import entry_of
 from sky.remote.bootstrap import (
+    SLOW_START_SECONDS,
     examine,
     for_head,
     host_config,
@@ -47,6 +50,10 @@ _READY_SECONDS = 90
 _POLL_SECONDS = 0.2
 _BRIEF_SECONDS = 2.5
 _NO_ID = -1
+
+
+class _BlockedLinkError(SkyError):
+    """A host and the head cannot reach each other."""
 
 
 class JoinResult(NamedTuple):
@@ -76,6 +83,9 @@ def join_hosts(cluster: Cluster, hosts: Sequence[Host], reporter: Reporter) -> J
             failures[str(host)] = result
         elif result:
             candidates.append(result)
+    if blocked := [name for name, error in failures.items() if isinstance(error, _BlockedLinkError)]:
+        details = cluster.offer.details | {"cut_off": list(dict.fromkeys([*cluster.offer.cut_off, *blocked]))}
+        cluster = change_cluster(cluster, offer=structs.replace(cluster.offer, details=details))
     candidates = list({identity_of(*one.probed[:2]): one for one in candidates}.values())
     started: dict[int, str] = {}
     if candidates:
@@ -183,7 +193,10 @@ def _require_link(cluster: Cluster, end: LinkEnd) -> None:
     head = cluster.offer.roster[0]
     links = find_links([LinkEnd(head.host, head.address, cluster.nodes[0].python), end])
     if why := links.why_unreached(0) or links.why_unreached(1):
-        raise SkyError(f"{end.host} cannot join {cluster.name}, since {why}. {REMEDY}")
+        raise _BlockedLinkError(
+            f"{end.host} cannot join {cluster.name}, since {why}. {REMEDY} "
+            f"Otherwise `sky launch -c {main_name(cluster.name)}` starts a companion cluster there."
+        )
 
 
 def _listening_head(cluster: Cluster, reporter: Reporter) -> NodeConfig:
@@ -255,12 +268,14 @@ def _start_nodes(enrolled: _Enrolled, head: NodeConfig, reporter: Reporter) -> d
 
 
 def _await_ready(cluster: Cluster, node_ids: Collection[int]) -> RosterStatus:
-    deadline = time.monotonic() + _READY_SECONDS
-    while node_ids and time.monotonic() < deadline:
+    began = time.monotonic()
+    while node_ids and (waited := time.monotonic() - began) < _READY_SECONDS + SLOW_START_SECONDS:
         with suppress(SkyError):  # The head's keeper may be restarting.
             status = ask_head(cluster)
             if not any(_why_not_ready(status, node_id) for node_id in node_ids):
                 return status
+        if waited > _READY_SECONDS and not describe(cluster).is_starting:
+            break
         time.sleep(_POLL_SECONDS)
     return ask_head(cluster)
 

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from msgspec import structs
 
 from sky.common.backoff import pauses
-from sky.model.cluster import Cluster, Offer, check_name, price_in_words
+from sky.model.cluster import Cluster, Offer, price_in_words
+from sky.model.companions import companion_number, first_job_id
 from sky.model.errors import ClusterNotFoundError, ClusterNotUpError, ResourcesUnavailableError, SkyError
 from sky.model.images import container_image, registry_login
 from sky.model.reporter import Reporter
@@ -22,7 +23,7 @@ from sky.operations.clusters.cloud import require_consent
 from sky.operations.clusters.cost import spent_on, telling_of_cost
 from sky.operations.clusters.kinds import lifecycle_of
 from sky.operations.clusters.lifecycle import ClusterEndedError, account_for, provider_of, set_status
-from sky.operations.clusters.plan import new_cluster
+from sky.operations.clusters.plan import cluster_to_launch_on, new_cluster
 from sky.operations.clusters.provision import roll_back
 from sky.operations.jobs.files import tell_of_files
 from sky.operations.jobs.fit import demands_of, require_fit
@@ -33,10 +34,11 @@ from sky.planning.choose import Failover
 from sky.protocol.messages import ChangeRoster, Describe, Description, Done, Jobs, ListJobs, Resume
 from sky.providers.registry import provider
 from sky.remote.credentials import save_registry_login
+from sky.remote.parallel import do_each, try_each
 from sky.remote.session import Session
 from sky.state.clusters import add_cluster, change_cluster
 from sky.state.locks import cluster_lock
-from sky.state.lookup import clusters_named, find_cluster, get_cluster, record_command
+from sky.state.lookup import clusters_named, find_cluster, get_cluster, record_command, with_companions
 from sky.task.load import require_runnable
 from sky.task.options import Launching, Queueing
 
@@ -63,7 +65,63 @@ class _Running(NamedTuple):
 def launch(
     task: Task, name: str, launching: Launching, queueing: Queueing, command: str, reporter: Reporter
 ) -> Submission:
-    check_name(name)
+    """On a pool whose hosts cannot all reach each other, the cluster's companions are launched too."""
+    if launching.offers:  # A managed job chooses among the groups of hosts by itself.
+        return _launch_on(task, name, launching, queueing, command, reporter)
+    if cluster := find_cluster(name):
+        _start_companions(cluster, launching, reporter)
+    target = cluster_to_launch_on(name, task, queueing, reporter)
+    submission = _launch_on(task, target.name if target else name, launching, queueing, command, reporter)
+    if (main := find_cluster(name)) and main.offer.roster:
+        if cluster is None or cluster.offer.cut_off != main.offer.cut_off:
+            _start_companions(main, launching, reporter)
+        if others := [one for one in with_companions(name) if one.name != submission.cluster]:
+            _prepare_others(others, task, launching, command, reporter)
+    return submission
+
+
+def _start_companions(main: Cluster, launching: Launching, reporter: Reporter) -> None:
+    """The cluster works without a companion, so a failure is a warning."""
+    if not main.offer.cut_off or companion_number(main.name):
+        return
+    from sky.operations.clusters.companions import forget_refusals, missing_companions  # Most pools are whole.
+
+    def start_one(name: str) -> None:
+        with cluster_lock(name, reporter):
+            if not (find_cluster(name) or attach.attach_to_namesake(offers[name], name, reporter)):
+                create_cluster(name, [offers[name]], Launching(autostop=launching.autostop or main.autostop), reporter)
+                reporter.note(f"Commands for {main.name} cover {name} too. Its job ids begin at {first_job_id(name)}.")
+
+    try:
+        offers = missing_companions(with_companions(main.name), reporter)
+        do_each(start_one, list(offers))
+        if main.offer.refused_hosts:
+            forget_refusals(main, [host for offer in offers.values() for host in offer.hosts], reporter)
+    except SkyError as error:
+        reporter.warn(f"Some hosts take no jobs until `sky launch -c {main.name}` is repeated. {error}")
+
+
+def _prepare_others(
+    clusters: Sequence[Cluster], task: Task, launching: Launching, command: str, reporter: Reporter
+) -> None:
+    """Gives the task's files and setup to the clusters that do not run it, as every node of one cluster gets them."""
+    from sky.operations.clusters.companions import preparation_of  # Most pools are not split.
+
+    def prepare(cluster: Cluster) -> Submission:
+        how = structs.replace(launching, console=None)
+        return _launch_on(preparation_of(task), cluster.name, how, Queueing(on_end=""), command, Reporter())
+
+    reporter.step(f"Preparing {', '.join(cluster.name for cluster in clusters)}")
+    for cluster, result in zip(clusters, try_each(prepare, clusters), strict=True):
+        if isinstance(result, SkyError):
+            reporter.warn(f"{cluster.name} did not get this launch's files and setup: {result}")
+        elif result.job_id and task.setup and launching.setup:
+            reporter.note(f"The setup runs on {cluster.name} too, as job {result.job_id}.")
+
+
+def _launch_on(
+    task: Task, name: str, launching: Launching, queueing: Queueing, command: str, reporter: Reporter
+) -> Submission:
     tell_of_task(task, queueing, find_cluster(name), _audience(launching, reporter))
     require_runnable(task)
     prepared = _pack(task, launching, queueing, reporter)

@@ -7,15 +7,16 @@ from typing import NamedTuple
 from msgspec import structs
 
 from sky.model.cluster import Cluster, Offer, check_name
+from sky.model.companions import main_name
 from sky.model.errors import ResourcesUnavailableError
-from sky.model.host_names import why_unknown
+from sky.model.host_names import why_not_among
 from sky.model.reporter import Reporter
 from sky.model.resources import Autostop
 from sky.model.states import ClusterStatus
 from sky.model.task import Task
 from sky.operations.clusters.host_support import why_hosts_cannot
 from sky.operations.jobs.files import preview_left_out, preview_workdir
-from sky.operations.jobs.fit import demands_of, require_fit
+from sky.operations.jobs.fit import cluster_for_job, demands_of, require_fit
 from sky.operations.jobs.notices import tell_of_launch, tell_of_reuse, tell_of_task, tell_of_wall_time
 from sky.operations.skypilot_config import warn_of_skypilot_settings
 from sky.planning.choose import choose
@@ -41,7 +42,7 @@ class LaunchPlan(NamedTuple):
 def plan(task: Task, name: str, launching: Launching, queueing: Queueing, reporter: Reporter) -> LaunchPlan:
     tell_of_task(task, queueing, None, reporter)
     require_runnable(task)
-    if existing := find_cluster(check_name(name)):
+    if existing := cluster_to_launch_on(name, task, queueing, reporter):
         task_here = structs.replace(task, resources=existing.alternatives_here(task))
         if existing.offer.in_allocation and existing.status == ClusterStatus.STOPPED:
             next_offer = provider(existing.offer.provider).renew(existing, task_here, reporter)
@@ -69,6 +70,13 @@ def plan(task: Task, name: str, launching: Launching, queueing: Queueing, report
     tell_of_wall_time(cluster, queueing.time_limit, reporter)
     left_out = preview_left_out(preview_workdir(task), reporter)
     return LaunchPlan(name, existing is not None, offers, ray_config_of(cluster).text, script, left_out)
+
+
+def cluster_to_launch_on(name: str, task: Task, queueing: Queueing, reporter: Reporter) -> Cluster | None:
+    """Returns the cluster of that name, or the companion that suits the task. None means that the name is new."""
+    cluster = find_cluster(name)
+    check_name(main_name(name) if cluster else name)
+    return cluster_for_job(cluster, task, queueing, reporter) if cluster and task.run is not None else cluster
 
 
 def workable_offers(
@@ -99,14 +107,14 @@ def workable_offers(
 
 def _why_not_those_hosts(offer: Offer, queueing: Queueing) -> str | None:
     """A job that names a host would be refused by the new cluster, and only after that had been paid for."""
-    if not (names := (*queueing.hosts, *queueing.exclude_hosts)):
+    if not (queueing.hosts or queueing.exclude_hosts):
         return None
     if offer.in_allocation or not offer.hosts:
         return (
             f"The hosts on {offer.infra} have no names until the cluster is up. "
             "Launch it without --host and --exclude-host, and give those to `sky exec`."
         )
-    return why_unknown(names, [entry.name for entry in offer.roster], offer.infra)
+    return why_not_among(queueing.hosts, queueing.exclude_hosts, offer)
 
 
 def why_impossible(offer: Offer, autostop: Autostop | None) -> str | None:

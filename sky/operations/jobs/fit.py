@@ -4,8 +4,10 @@ from sky.model.cluster import Cluster
 from sky.model.demand import Demand, demand_of
 from sky.model.errors import ResourcesUnavailableError
 from sky.model.fit import why_never_fits
+from sky.model.reporter import Reporter
 from sky.model.states import ClusterStatus
 from sky.model.task import Task
+from sky.state.lookup import with_companions
 from sky.task.options import Queueing
 
 
@@ -27,3 +29,12 @@ def require_fit(cluster: Cluster, demands: tuple[Demand, ...], num_nodes: int) -
         if cluster.offer.hosts and not (cluster.offer.in_allocation or cluster.offer.roster):
             lines.append("If its hosts have changed since it started, `sky stop` and `sky start` probe them again.")
         raise ResourcesUnavailableError(" ".join(lines))
+
+
+def cluster_for_job(cluster: Cluster, task: Task, queueing: Queueing, reporter: Reporter) -> Cluster:
+    """Returns the cluster itself, or the companion that suits the task better."""
+    if not cluster.offer.roster or cluster.ended_at or len(clusters := with_companions(cluster.name)) == 1:
+        return cluster
+    from sky.operations.jobs.routing import choose_cluster  # Most clusters have no companions.
+
+    return choose_cluster(clusters, task, demands_of(task, queueing), queueing, reporter)

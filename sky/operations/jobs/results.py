@@ -61,6 +61,7 @@ from sky.remote.download import NodeRoute, TarStream, request_tar
 from sky.remote.parallel import try_each
 from sky.remote.session import Session
 from sky.state.cache import Notices
+from sky.state.lookup import reference, with_companions
 from sky.transport.connect import transport_to
 
 _FAILURES_SHOWN = 20
@@ -239,9 +240,15 @@ def _ask_each(
 
 @contextmanager
 def _routes(cluster: Cluster, node: int | None, job_id: int | None) -> Iterator[list[NodeRoute]]:
-    cluster = up_to_date(cluster, Reporter())
+    """With neither a node nor a job, the nodes of the cluster's companions are included."""
+    clusters = [cluster]
+    if node is None and job_id is None and cluster.offer.roster:
+        has_ended = cluster.status == ClusterStatus.ENDED
+        clusters += [one for one in with_companions(reference(cluster), or_ended=has_ended) if one.id != cluster.id]
+    current = [up_to_date(one, Reporter()) for one in clusters]
     with ExitStack() as stack:
-        yield [stack.enter_context(closing(NodeRoute(cluster, index))) for index in node_indexes(cluster, node, job_id)]
+        routes = (NodeRoute(one, index) for one in current for index in node_indexes(one, node, job_id))
+        yield [stack.enter_context(closing(route)) for route in routes]
 
 
 def node_indexes(cluster: Cluster, node: int | None, job_id: int | None) -> Sequence[int]:

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, NamedTuple
 from msgspec import Struct, structs
 
 from sky.model.cluster import Cluster, digest_of_roster
+from sky.model.companions import companion_number, first_job_id, main_name
 from sky.model.errors import ClusterNotUpError, HostUnreachableError, InvalidInputError, SkyError
-from sky.model.host_names import names_on_head
+from sky.model.host_names import names_in_cluster
 from sky.model.jobs import GRACE_SECONDS, LOG_LIMIT, Console, Job, JobSpec, ShellContext, UsagePolicy, as_ranges
 from sky.model.reporter import Reporter
 from sky.model.snapshot import Mount
@@ -19,7 +20,7 @@ from sky.model.states import ClusterStatus
 from sky.model.task import Task, opening_of, run_script, setup_script, typed_run
 from sky.operations.clusters.drift import warn_once_of_changed_config
 from sky.operations.jobs.files import TaskFiles, gather_files, send_snapshot, tell_of_files, tell_of_unsent_edits
-from sky.operations.jobs.fit import demands_of, require_fit
+from sky.operations.jobs.fit import cluster_for_job, demands_of, require_fit
 from sky.operations.jobs.notices import tell_of_container, tell_of_exec, tell_of_task, tell_of_wall_time
 from sky.protocol.messages import (
     ChangeRoster,
@@ -93,10 +94,15 @@ def exec_task(
     """Queues a task's command on a running cluster.
 
     `flags` are the keys of the task that were typed as flags. `call` holds the files of a Python call.
+    If the job goes to a companion of the cluster, the session is turned to that.
     """
     cluster = session.cluster
     if task.run is None:
         raise InvalidInputError(f"There is nothing to run. Give a command: sky exec {cluster.name} -- COMMAND")
+    # An executor has chosen its cluster already.
+    if call is None and (chosen := cluster_for_job(cluster, task, queueing, reporter)).id != cluster.id:
+        session.close()
+        cluster = session.cluster = chosen
     if cluster.status == ClusterStatus.STOPPED and not cluster.offer.is_ephemeral:
         from sky.operations.clusters.observe import refresh  # Another client may have started the cluster.
 
@@ -285,7 +291,8 @@ def _send(session: Session, prepared: PreparedSubmission, reporter: Reporter) ->
         buckets = deliver_buckets(prepared.with_buckets, cluster, store, reporter, is_managed=spec.takes_notice)
         spec = structs.replace(spec, buckets=buckets)
     if spec.hosts or spec.excluded_hosts:
-        hosts, excluded = (names_on_head(names, cluster.offer.roster) for names in (spec.hosts, spec.excluded_hosts))
+        hosts, excluded = (names_in_cluster(names, cluster.offer) for names in (spec.hosts, spec.excluded_hosts))
+        hosts = hosts or spec.hosts  # If none of them is here, the head refuses the job.
         spec = structs.replace(spec, hosts=hosts, excluded_hosts=excluded)
     request = for_cluster(structs.replace(prepared.request, spec=spec), cluster, reporter)
     tell_of_wall_time(cluster, spec.time_limit, reporter)
@@ -330,6 +337,10 @@ def _send(session: Session, prepared: PreparedSubmission, reporter: Reporter) ->
     _attend_to_hosts(session, spec, submitted, reporter)
     if spec.takes_notice or spec.is_controller:  # A managed job's files are not those of the cluster's next job.
         return Submission(cluster.name, submitted.job_ids)
+    if spec.script is not None and (cluster.offer.cut_off or companion_number(cluster.name)):
+        from sky.state.latest_submission import LatestSubmission  # Most clusters have no companions.
+
+        LatestSubmission(main_name(cluster.name)).record(cluster, has_workdir=bool(files.workdir))
     if submitted.image:
         tell_of_container(cluster, submitted.image, Reporter() if spec.container else reporter)
     if files.workdir:
@@ -382,6 +393,7 @@ def for_cluster(request: Submit, cluster: Cluster, reporter: Reporter) -> Submit
     """Adapts a request: a cluster on this machine gets the submitter's shell, and an old one no newer fields."""
     if cluster.runs_release_1:
         return _for_release_1(request, cluster, reporter)
+    request = structs.replace(request, lowest_id=first_job_id(cluster.launched_as or cluster.name))
     # A managed job's controller brings its own environment.
     if cluster.nodes and cluster.nodes[0].login is None and not request.spec.is_controller:
         return structs.replace(request, shell=_shell_context(request.shell, cluster.offer.in_allocation))

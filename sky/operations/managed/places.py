@@ -9,7 +9,7 @@ from msgspec import structs
 from sky.model.cluster import Cluster, Offer
 from sky.model.errors import ResourcesUnavailableError
 from sky.model.fit import why_never_fits
-from sky.model.host_names import names_on_head, why_unknown
+from sky.model.host_names import why_not_among
 from sky.model.reporter import Reporter
 from sky.model.resources import Autostop
 from sky.model.states import ClusterStatus
@@ -36,11 +36,14 @@ class ManagedPlace(NamedTuple):
         """Whether a cluster with this offer is one of this place's."""
         if self.first.is_ephemeral:  # Machines are not compared, since their prices change.
             return any((one.provider, one.request) == (offer.provider, offer.request) for one in self.offers)
-        return offer.infra == self.first.infra
+        # Each group of a split pool is a place of its own.
+        is_in_group = not self.first.cut_off or not set(map(str, offer.hosts)).isdisjoint(map(str, self.first.hosts))
+        return offer.infra == self.first.infra and is_in_group
 
 
 def places_of(offers: Sequence[Offer]) -> list[ManagedPlace]:
-    return [ManagedPlace(tuple(group)) for _, group in groupby(offers, key=lambda offer: offer.paid or offer.infra)]
+    groups = groupby(offers, key=lambda offer: offer.paid or (offer.infra, offer.cut_off))
+    return [ManagedPlace(tuple(group)) for _, group in groups]
 
 
 def candidates(
@@ -50,7 +53,7 @@ def candidates(
     if len(task.resources) == 1:
         for cluster in running_clusters(task, Queueing()):
             is_its_place = cluster.offer.is_pool and cluster.offer.infra == str(task.resources[0].infra)
-            if is_its_place and not _why_lacks_hosts(cluster.offer, queueing):
+            if is_its_place and not cluster.offer.cut_off and not _why_lacks_hosts(cluster.offer, queueing):
                 return [structs.replace(cluster.offer, warnings=())]  # Those were true when the cluster started.
     # A job whose only place is running need not load planning, nor ask any host.
     from sky.operations.clusters.plan import why_impossible
@@ -83,11 +86,11 @@ def candidates(
 
 def _why_lacks_hosts(offer: Offer, queueing: Queueing) -> str | None:
     """A cluster refuses a job that names a host which it lacks, and a rented one would have been paid for by then."""
-    if not (names := (*queueing.hosts, *queueing.exclude_hosts)):
+    if not (queueing.hosts or queueing.exclude_hosts):
         return None
     if not offer.is_pool:
         return f"--host and --exclude-host name the hosts of a pool, which {offer.provider} is not. Leave them out."
-    return why_unknown(names_on_head(names, offer.roster), [entry.name for entry in offer.roster], offer.infra)
+    return why_not_among(queueing.hosts, queueing.exclude_hosts, offer)
 
 
 def region_of(offer: Offer) -> str:

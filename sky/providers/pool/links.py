@@ -51,6 +51,18 @@ class Links(NamedTuple):
         others = (at for at in range(len(self.hosts)) if at != head)
         return [head, *(at for at in others if self.blocked.isdisjoint({(at, head), (head, at)}))]
 
+    def partition(self) -> list[list[int]]:
+        """Puts each host in one group, the largest group first."""
+        groups, left = [], list(range(len(self.hosts)))
+        while left:
+            groups.append(max(([at for at in self.group_of(head) if at in left] for head in left), key=len))
+            left = [at for at in left if at not in groups[-1]]
+        return groups
+
+    def within(self, group: Sequence[int]) -> "Links":
+        """Keeps only the blocked links between the group's own hosts."""
+        return self._replace(blocked={link for link in self.blocked if set(link) <= set(group)})
+
     def why_unreached(self, target: int, *, subject: str | None = None) -> str | None:
         """Names the hosts that cannot connect to `target`, or returns None if all can."""
         sources = [self.hosts[source] for source, other in sorted(self.blocked) if other == target]
@@ -61,7 +73,7 @@ class Links(NamedTuple):
             return f"{subject} cannot listen at {listener.address} ({listener.problem})"
         return f"{list_first(sources, _HOSTS_NAMED)} cannot reach {subject} at {listener.address}, port {listener.port}"
 
-    def warnings_for(self, group: Sequence[int], pool: str) -> list[str]:
+    def warnings_for(self, group: Sequence[int]) -> list[str]:
         """Says what a cluster of this group lacks: the pool's other hosts, and links between its own workers."""
         head, *workers = group
         warnings = []
@@ -70,7 +82,7 @@ class Links(NamedTuple):
             link = (head, first) if (head, first) in self.blocked else (first, head)
             warnings.append(
                 f"The cluster leaves out {names}, since {self._why_blocked(link)}. "
-                f"`sky launch -c NAME --infra {pool}/{self.hosts[first]}` starts another cluster there. "
+                "A separate cluster takes jobs there, and no job spans both. "
                 f"To have one cluster: {REMEDY[0].lower()}{REMEDY[1:]}"
             )
         if links := sorted(link for link in self.blocked if set(link) <= set(workers)):

@@ -62,9 +62,23 @@ class PoolProvider(OfferSource):
             reporter.step(f"Probing {name_hosts([host for hosts in usable for host in hosts])}")
         results = try_each(lambda infra: self._fit(infra, *wanted[infra], offer_request, reporter), list(wanted))
         return Offers(
-            [result for result in results if isinstance(result, Offer)],
-            [f"{infra}: {why}" for infra, why in zip(wanted, results, strict=True) if not isinstance(why, Offer)],
+            [offer for result in results if isinstance(result, list) for offer in result],
+            [f"{infra}: {why}" for infra, why in zip(wanted, results, strict=True) if not isinstance(why, list)],
         )
+
+    def offers_for_groups(self, main: Offer, hosts: Sequence[Host], reporter: Reporter) -> list[Offer]:
+        """Divides hosts that the offer `main` left out into groups that reach each other, with an offer for each."""
+        reporter.step(f"Probing {name_hosts(hosts)}")
+        absent: dict[Host, SkyError] = {}
+        probed, links = probe_pool(hosts, reporter, may_install=True, absent=absent)
+        for host, error in absent.items():
+            reporter.warn(f"{host} takes no jobs until a later `sky launch` reaches it. {error}")
+        offers = []
+        for group in links.partition():
+            offer = offer_of(main.infra, probed, links.within(group), group, {})
+            others = [str(host) for host in self.configured_hosts(main) if str(host) not in map(str, offer.hosts)]
+            offers.append(structs.replace(offer, details=offer.details | {"cut_off": others}))
+        return offers
 
     def renew(self, cluster: Cluster, task: Task | None, reporter: Reporter) -> Offer:
         old, roster = cluster.offer, roster_of(cluster)
@@ -113,7 +127,7 @@ class PoolProvider(OfferSource):
         members = [entry.host for entry in offer.roster if entry.may_stay]
         then = {str(host): host for host in members or offer.hosts}
         now = {str(host): host for host in hosts_to_start(offer, self.configured_hosts(offer))}
-        cut_off = offer.details.get("cut_off", ())
+        cut_off = offer.cut_off
 
         def settings(host: Host) -> Host:
             # This machine's Python is whichever runs the client, and is not a setting.
@@ -198,7 +212,8 @@ class PoolProvider(OfferSource):
         alternatives: list[Resources],
         offer_request: OfferRequest,
         reporter: Reporter,
-    ) -> Offer | str:
+    ) -> list[Offer] | str:
+        """A split pool has an offer for each group of hosts that fits."""
         usable = [resources for resources in alternatives if not why_it_needs_a_cloud(resources)]
         if not usable:
             return str(why_it_needs_a_cloud(alternatives[0]))
@@ -207,23 +222,37 @@ class PoolProvider(OfferSource):
         probed, links = probe_pool(hosts, reporter, may_install=not offer_request.dryrun, absent=absent)
         demands, num_nodes = [demand_of(one) for one in usable], offer_request.task.num_nodes
         offers = [offer_of(infra, probed, links, group, absent) for group in _best_groups_first(links)]
-        offer = next((one for one in offers if not why_never_fits(demands, num_nodes, one.nodes)), offers[0])
+        fitting = _disjoint([one for one in offers if not why_never_fits(demands, num_nodes, one.nodes)]) or offers[:1]
+        offer = fitting[0]
         why = why_never_fits(demands, num_nodes, offer.nodes)
         # A job waits for an absent host only if it has nowhere else to go.
         places = {resources.infra for resources in offer_request.task.resources}
         is_only_place = len(places) == 1 and usable[0].infra is not None and bool(usable[0].infra.path)
         if why and not (is_only_place and may_fit_later(demands, num_nodes, offer.roster)):
             return " ".join([why, *offer.warnings])
-        served = min(usable, key=lambda one: bool(why_never_fits([demand_of(one)], num_nodes, offer.nodes)))
-        warnings = list(offer.warnings)
-        if ignored := keys_without_effect(served, "walltime"):
-            warnings.append(f"Your own hosts are used as they are, so these have no effect: {ignored}.")
-        if num_nodes > 1 and any(host.port_range for host in offer.hosts):
-            warnings.append(
-                "Only sky keeps to `port_range`. If the job's ranks connect to each other on other ports, as NCCL and "
-                "the frameworks do, those must be open too."
-            )
-        return structs.replace(offer, request=served, warnings=tuple(warnings))
+        return [_serving(offer, usable, num_nodes) for offer in fitting]
+
+
+def _serving(offer: Offer, alternatives: Sequence[Resources], num_nodes: int) -> Offer:
+    served = min(alternatives, key=lambda one: bool(why_never_fits([demand_of(one)], num_nodes, offer.nodes)))
+    warnings = list(offer.warnings)
+    if ignored := keys_without_effect(served, "walltime"):
+        warnings.append(f"Your own hosts are used as they are, so these have no effect: {ignored}.")
+    if num_nodes > 1 and any(host.port_range for host in offer.hosts):
+        warnings.append(
+            "Only sky keeps to `port_range`. If the job's ranks connect to each other on other ports, as NCCL and "
+            "the frameworks do, those must be open too."
+        )
+    return structs.replace(offer, request=served, warnings=tuple(warnings))
+
+
+def _disjoint(offers: Sequence[Offer]) -> list[Offer]:
+    """Keeps each offer that shares no host with an earlier one."""
+    kept: list[Offer] = []
+    for offer in offers:
+        if all(set(offer.hosts).isdisjoint(other.hosts) for other in kept):
+            kept.append(offer)
+    return kept
 
 
 def _best_groups_first(links: Links) -> list[list[int]]:
@@ -274,7 +303,7 @@ def offer_of(
         infra=infra,
         nodes=tuple(found.capacity for found in used),
         hosts=tuple(found.host for found in used),
-        warnings=(*warnings, *links.warnings_for(group, infra), *_unshared_locks(used)),
+        warnings=(*warnings, *links.warnings_for(group), *_unshared_locks(used)),
         details=details,
     )
 
@@ -318,5 +347,5 @@ def diagnose_links(infra: str, ends: Sequence[LinkEnd]) -> list[Diagnosis]:
     except SkyError as error:
         return [Diagnosis(infra, "links", "error", str(error))]
     causes = {str(end.host): links.why_unreached(at, subject="it") for at, end in enumerate(ends)}
-    remedy = f"{REMEDY} Until then, `--infra {infra}/HOST` gives a host a cluster of its own."
+    remedy = f"{REMEDY} Until then, each job runs within one group of hosts that reach each other."
     return [Diagnosis(infra, name, "error", f"{cause}.", remedy) for name, cause in causes.items() if cause]

@@ -49,6 +49,10 @@ class LastSent:
             self._files.save(_Files(snapshot.id, snapshot.scan.manifest, snapshot.scan.stamps))
             self._summary.save(summary)
 
+    def snapshot(self) -> str | None:
+        summary = self._summary.load()
+        return summary.snapshot if summary else None
+
     def changes(self) -> UnsentChanges | None:
         """Returns the sent files that were since edited or deleted. New files are often results, so do not count."""
         summary = self._summary.load()

@@ -13,10 +13,13 @@ from sky.model.cluster import Cluster, Host, Login
 from sky.model.errors import InvalidInputError
 from sky.model.gpu_names import declared_gpus
 from sky.model.gpus import Inventory
+from sky.model.host_names import names_in_cluster, why_not_among
 from sky.model.reporter import Reporter
 from sky.model.resources import Accelerator, PortRange, Resources
 from sky.model.states import ClusterStatus
 from sky.model.task import Task
+from sky.operations.clusters.companions import missing_companions
+from sky.operations.managed.places import places_of
 from sky.providers.base import OfferRequest
 from sky.providers.pool import provider
 from sky.providers.pool.links import LinkEnd, LinkListener, Links, find_links
@@ -56,7 +59,7 @@ class Lab:
         return SshProvider().offers(request, Reporter())
 
     def launch(self, *arguments, **options):
-        [offer] = self.offers(*arguments, **options).fitting
+        offer = self.offers(*arguments, **options).fitting[0]
         self.clusters.append(Cluster(id="1", name="c", status=ClusterStatus.UP, offer=offer, launched_at=0))
         return self.clusters[-1]
 
@@ -91,6 +94,37 @@ def test_the_largest_group_that_fits_is_taken(lab):
 def test_clusters_spread_over_hosts_that_are_all_cut_off(lab):
     lab.networks = list("abcd")
     assert [names(lab.launch(gpu="A40").offer) for _ in range(3)] == ["c", "d", "c"]
+
+
+def test_each_group_that_fits_is_a_place_of_its_own_for_managed_jobs(lab):
+    lab.networks = ["ac", "b", "d"]
+    offers = lab.offers(gpu="A40").fitting
+    assert list(map(names, offers)) == ["ac", "d"]
+    assert [[place.has(offer) for offer in offers] for place in places_of(offers)] == [[True, False], [False, True]]
+
+
+def test_companions_take_the_hosts_that_are_left_out(lab):
+    lab.networks = ["ab", "c", "d"]
+    main = lab.launch()
+    missing = missing_companions([main], Reporter())
+    assert {name: (names(offer), offer.cut_off) for name, offer in missing.items()} == {
+        "c+1": ("c", ["a", "b", "d"]),
+        "c+2": ("d", ["a", "b", "c"]),
+    }
+    assert not any(offer.warnings or SshProvider().pool_changes(offer) for offer in missing.values())
+
+
+def test_named_hosts_choose_among_the_groups(lab):
+    lab.networks = ["ab", "cd"]
+    offers = lab.offers().fitting
+
+    def allowed(hosts=(), excluded=()):
+        return [names(offer) for offer in offers if not why_not_among(hosts, excluded, offer)]
+
+    assert allowed(["d"]) == allowed(excluded=["a", "b"]) == ["cd"]
+    assert allowed(["a", "d"]) == allowed(excluded=["a"]) == ["ab", "cd"]
+    assert "has no host e" in why_not_among(["e"], [], offers[0])
+    assert names_in_cluster(["a", "d", "e"], offers[0]) == ("a", "e")
 
 
 def test_a_host_that_reaches_all_becomes_the_head(lab):
@@ -153,9 +187,12 @@ def test_every_host_is_in_a_group_and_none_is_left_out_in_silence(blocked):
     for head in range(6):
         first, *workers = group = links.group_of(head)
         assert first == head and not any({(head, at), (at, head)} & blocked for at in workers)
-        warnings = " ".join(links.warnings_for(group, "ssh/lab"))
+        warnings = " ".join(links.warnings_for(group))
         assert ("leaves out" in warnings) == (len(group) < 6)
         assert bool(warnings) == bool(blocked) and "None" not in warnings
+    groups = links.partition()
+    assert sorted(at for group in groups for at in group) == list(range(6))
+    assert all(set(group) <= set(links.group_of(group[0])) for group in groups)
 
 
 def test_the_probe_keeps_to_the_range_and_names_an_address_that_is_not_the_hosts(closed_network):
