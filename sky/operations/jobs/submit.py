@@ -13,7 +13,7 @@ from sky.model.cluster import Cluster, digest_of_roster
 from sky.model.companions import companion_number, first_job_id, main_name
 from sky.model.errors import ClusterNotUpError, HostUnreachableError, InvalidInputError, SkyError
 from sky.model.host_names import names_in_cluster
-from sky.model.jobs import GRACE_SECONDS, LOG_LIMIT, Console, Job, JobSpec, ShellContext, UsagePolicy, as_ranges
+from sky.model.jobs import Console, Job, JobSpec, ShellContext, UsagePolicy, as_ranges
 from sky.model.reporter import Reporter
 from sky.model.snapshot import Mount
 from sky.model.states import ClusterStatus
@@ -22,6 +22,7 @@ from sky.operations.clusters.drift import warn_once_of_changed_config
 from sky.operations.jobs.files import TaskFiles, gather_files, send_snapshot, tell_of_files, tell_of_unsent_edits
 from sky.operations.jobs.fit import cluster_for_job, demands_of, require_fit
 from sky.operations.jobs.notices import tell_of_container, tell_of_exec, tell_of_task, tell_of_wall_time
+from sky.operations.jobs.release_1 import for_release_1
 from sky.protocol.messages import (
     ChangeRoster,
     CheckMounts,
@@ -239,7 +240,7 @@ def _job_settings(reporter: Reporter) -> ClusterSettings:
 
 
 def _activation(task: Task) -> bytes:
-    """The opening lines of the command that set up its environment, which a framework's daemons need too."""
+    """Returns the opening lines of the command that set up its environment, which a framework's daemons need too."""
     opening = opening_of(task.run) if isinstance(task.run, str) else ""
     return run_script(structs.replace(task, run=opening)) or b""
 
@@ -392,48 +393,12 @@ def _warn_of_partial_sweeps(session: Session, parents: set[int], flag: str, repo
 def for_cluster(request: Submit, cluster: Cluster, reporter: Reporter) -> Submit:
     """Adapts a request: a cluster on this machine gets the submitter's shell, and an old one no newer fields."""
     if cluster.runs_release_1:
-        return _for_release_1(request, cluster, reporter)
+        return for_release_1(request, cluster, _job_settings(Reporter()), reporter)
     request = structs.replace(request, lowest_id=first_job_id(cluster.launched_as or cluster.name))
     # A managed job's controller brings its own environment.
     if cluster.nodes and cluster.nodes[0].login is None and not request.spec.is_controller:
         return structs.replace(request, shell=_shell_context(request.shell, cluster.offer.in_allocation))
     return structs.replace(request, shell=None)
-
-
-def _for_release_1(request: Submit, cluster: Cluster, reporter: Reporter) -> Submit:
-    spec, settings = request.spec, _job_settings(Reporter())
-    policy = spec.usage_policy or UsagePolicy()
-    needed = {
-        "--on-end": spec.on_end and spec.on_end != os.fsencode(settings.on_end or ""),
-        "--enforce-limits": (policy.enforces_cpus or policy.enforces_memory) and not settings.enforce_limits,
-        "--after-any": spec.after_any,
-        "--host": spec.hosts,
-        "--exclude-host": spec.excluded_hosts,
-        "--preemptible": spec.is_preemptible,
-        "jobs with a terminal": spec.console and spec.console.has_terminal,
-    }
-    if lacking := [name for name, is_needed in needed.items() if is_needed]:
-        raise InvalidInputError(cluster.upgrade_advice(f"lacks {' and '.join(lacking)}"))
-    asked = {
-        "on_end": spec.on_end is not None,
-        "idle_gpu_warning": policy.idle_gpu_warning != UsagePolicy().idle_gpu_warning,
-        "idle_gpu_limit": policy.idle_gpu_limit is not None,
-        "end_over_share": policy.ends_over_share,
-        "enforce_limits": policy.enforces_cpus or policy.enforces_memory,
-        "share_busy_gpus": spec.shares_busy_gpus,
-        "the grace period": spec.grace_seconds != GRACE_SECONDS,
-        "log_limit": spec.log_limit != LOG_LIMIT,
-        "--force-setup": spec.force_setup,
-    }
-    if lost := [name for name, is_asked in asked.items() if is_asked]:
-        warning = cluster.upgrade_advice(f"ignores {' and '.join(lost)}")
-        # A flag is warned of every time. A setting in config.yaml comes with every job, so it is warned of once.
-        has_flag = spec.force_setup or spec.grace_seconds != settings.grace_period
-        with Notices(cluster.id) as notices:
-            if notices.is_new(warning) or has_flag:
-                reporter.warn(warning)
-    known = JobSpec.__struct_fields__[: JobSpec.__struct_fields__.index("command")]
-    return structs.replace(request, spec=JobSpec(**{name: getattr(spec, name) for name in known}), shell=None)
 
 
 def _shell_context(stored: ShellContext | None, in_allocation: bool) -> ShellContext:
