@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from copy import copy
 from importlib import import_module
 from typing import TypeVar
 
@@ -51,6 +52,8 @@ def do_each(work: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_R
 
 
 def raise_failures(failures: Sequence[SkyError]) -> None:
-    """Raises one error that names all of these, if there are any."""
+    """Raises one error that names all of these, if there are any. It has the class and attributes of the first."""
     if failures:
-        raise type(failures[0])("\n".join(dict.fromkeys(map(str, failures))))
+        error = copy(failures[0])
+        error.args = ("\n".join(dict.fromkeys(map(str, failures))),)
+        raise error
