@@ -7,7 +7,6 @@ import os
 import sys
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -32,7 +31,7 @@ from sky.protocol.messages import Cancel, Describe, Description, Done, Drain, Li
 from sky.protocol.node_config import Endpoint
 from sky.protocol.wire import Wire
 
-_BURST, _BURST_SECONDS = 6, 0.2
+_ANNOUNCE_SECONDS, _BURST_SECONDS = 0.03, 0.2
 _COLLECT_SECONDS = 600
 _OBJECTS_PER_COLLECTION = 50_000
 _FETCH_SECONDS = 2  # Logs that the head had no space for are tried again this often.
@@ -55,7 +54,7 @@ class DispatcherProcess:
         self._admitting: set[int] = set()
         self._tend_now = threading.Event()
         self._node = node
-        self._announced_at = deque([-math.inf], maxlen=_BURST)
+        self._announce_at = -math.inf
         self._collect_at: dict[int, float] = {}
         self._fetch_at: dict[int, float] = {}
         queue = Queue(node)
@@ -109,9 +108,10 @@ class DispatcherProcess:
         self._dispatcher.changed.wait()
         self._dispatcher.changed.clear()
         self._keeper.call(Announce(), Done)
-        # One job's few changes are announced at once. A sweep's are announced together.
-        self._announced_at.append(time.monotonic())
-        time.sleep(max(0.0, self._announced_at[0] + _BURST_SECONDS - time.monotonic()))
+        # One job's few changes are announced at once. A sweep's are announced together, at even intervals.
+        now = time.monotonic()
+        self._announce_at = max(self._announce_at, now - _BURST_SECONDS) + _ANNOUNCE_SECONDS
+        time.sleep(max(0.0, self._announce_at - now))
 
     def _tend(self) -> None:
         self._tend_now.clear()
