@@ -201,7 +201,7 @@ def kubernetes(scene):
     """A real Kubernetes with two nodes of two H100s, where the user has the namespace `vision` and a claim."""
     if why := why_unavailable():
         pytest.skip(why)
-    user = User(scene.enter_context(Kubernetes(scene.bed)), "ubuntu", "vision")
+    user = User(scene.enter_context(Kubernetes(scene.bed)), "ada", "vision")
     scene.callback(user.remove)
     user.add_claim("datasets")
     scene.use_laptop(user.laptop)
