@@ -1,6 +1,5 @@
 """The variables that tell an --on-end command how its job or sweep ended."""
 
-import os
 from collections import Counter
 from collections.abc import Sequence
 from itertools import islice
@@ -8,6 +7,7 @@ from itertools import islice
 from msgspec import Struct, json, structs
 
 from sky.model.jobs import Job, as_ranges
+from sky.model.shell import encode_text
 from sky.model.states import JobStatus
 
 ON_END_SECONDS = 300.0  # The command is ended after this long.
@@ -89,7 +89,7 @@ def on_end_variables(summary: EndSummary, log: str) -> dict[bytes, bytes]:
         # A Slack webhook shows the field `text`.
         "SKY_JOB_JSON": json.encode({"text": sentence} | structs.asdict(summary)).decode(),
     }
-    return {name.encode(): b"" if value is None else os.fsencode(str(value)) for name, value in variables.items()}
+    return {name.encode(): b"" if value is None else encode_text(str(value)) for name, value in variables.items()}
 
 
 def _sentence(summary: EndSummary) -> str:

@@ -1,4 +1,4 @@
-"""The shell that a user gets in a job."""
+"""The shell that a user gets in a job, and the text that a job's shell reads."""
 
 # ~/.bashrc may choose GPUs, reorder PATH or change folder, so the job's variables and folder are put back after it.
 # The shell is no login shell, since /etc/profile would replace the job's PATH. An image may have only sh.
@@ -15,3 +15,11 @@ exec bash --rcfile <(
 """
 # These are the names of the programs that count as shells among a job's processes.
 SHELL_NAMES = frozenset(("bash", "sh", "dash", "ash", "zsh", "fish", "ksh", "csh", "tcsh"))
+
+
+def encode_text(text: str) -> bytes:
+    """Returns a command or a variable as UTF-8, since the client's locale may lack characters that a task file has.
+
+    Bytes of the command line that were not valid text are passed on unchanged.
+    """
+    return text.encode(errors="surrogateescape")

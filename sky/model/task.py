@@ -1,12 +1,12 @@
 """A task: what to run, where, and under which distributed framework."""
 
-import os
 import re
 from typing import Any, Literal, get_args
 
 from msgspec import Struct
 
 from sky.model.resources import Resources
+from sky.model.shell import encode_text
 
 MountMode = Literal["MOUNT", "COPY", "MOUNT_CACHED"]
 
@@ -141,18 +141,18 @@ _ACTIVATE = (
 def run_script(task: Task) -> bytes | None:
     if task.run is None:
         return None
-    return _prelude(task, needs_conda=True) + os.fsencode(task.run if isinstance(task.run, str) else 'exec -- "$@"')
+    return _prelude(task, needs_conda=True) + encode_text(task.run if isinstance(task.run, str) else 'exec -- "$@"')
 
 
 def typed_run(task: Task) -> bytes | None:
     """Returns the shell text of `run`, if its script holds more than that."""
     has_prelude = bool(task.modules or task.conda)
-    return os.fsencode(task.run) if has_prelude and isinstance(task.run, str) else None
+    return encode_text(task.run) if has_prelude and isinstance(task.run, str) else None
 
 
 def setup_script(task: Task) -> bytes | None:
     # Setup may be what creates the conda environment.
-    return _prelude(task, needs_conda=False) + os.fsencode(task.setup) if task.setup else None
+    return _prelude(task, needs_conda=False) + encode_text(task.setup) if task.setup else None
 
 
 def _prelude(task: Task, *, needs_conda: bool) -> bytes:
@@ -171,7 +171,7 @@ def _prelude(task: Task, *, needs_conda: bool) -> bytes:
         activate = f"__sky_activate {shlex.quote(task.conda)}"
         otherwise = fail("conda", "create it in setup, and put conda, mamba or micromamba on PATH or in `modules`")
         steps.append(f"{activate} || {otherwise}" if needs_conda else f"{{ {activate}; }} 2> /dev/null")
-    return os.fsencode("".join(f"{step}; " for step in steps))
+    return encode_text("".join(f"{step}; " for step in steps))
 
 
 # A framework's services need the environment that `run` prepares, so the opening of `run` is run for them too.

@@ -265,3 +265,23 @@ def test_a_controller_exits_rather_than_load_another_version(tmp_path):
     (tmp_path / "installed").touch()
     done = subprocess.run([sys.executable, "-c", code, tmp_path / "installed"], capture_output=True, text=True)
     assert (done.returncode, done.stdout, done.stderr) == (1, "same\n", "")
+
+
+def test_a_files_commands_and_variables_are_sent_as_utf_8_in_any_locale(config, tmp_path):
+    config.write_text("clusters: {on_end: echo fertig ✅}", encoding="utf-8")
+    text = "setup: echo é\nrun: echo ✅\nconda: é\nenvs: {A: é}\nsecrets: {B: ✅}"
+    (tmp_path / "task.yaml").write_text(text, encoding="utf-8")
+    script = """if True:
+        import sys
+        from sky.model.reporter import Reporter
+        from sky.operations.jobs.submit import pack_task
+        from sky.task.load import load_task
+        from sky.task.options import Queueing
+        sent = pack_task(load_task(sys.argv[1]), Queueing(), Reporter(), with_setup=True, with_mounts=True).request
+        spec = sent.spec
+        parts = [spec.setup.split()[-1], spec.command, spec.on_end, spec.envs[b"A"], sent.secrets[b"B"]]
+        sys.stdout.buffer.write(b"|".join(parts))
+    """
+    ascii_locale = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    sent = subprocess.check_output([sys.executable, "-c", script, tmp_path / "task.yaml"], env=ascii_locale)
+    assert sent.decode() == "é|echo ✅|echo fertig ✅|é|✅"

@@ -1,6 +1,5 @@
 """Applies `sky hosts add`, `drain`, `resume` and `remove` to the clusters on a pool. No running job is disturbed."""
 
-import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -14,6 +13,7 @@ from sky.model.errors import InvalidInputError, SkyError
 from sky.model.gpus import describe_gpus
 from sky.model.jobs import as_ranges
 from sky.model.reporter import Reporter
+from sky.model.shell import encode_text
 from sky.model.snapshot import name_some
 from sky.model.states import ClusterStatus
 from sky.operations.clusters.absent import attend_to_absent_hosts
@@ -213,7 +213,7 @@ def _prepare_setups(cluster: Cluster, hosts: Sequence[Host], secrets: Mapping[st
     entries, activity = _entries(cluster, hosts), ask_head(cluster).activity
     failed = [entry for entry in entries if entry.id in activity and activity[entry.id].failed_setup is not None]
     if failed or (secrets and sum(not entry.is_absent for entry in entries) < len(hosts)):
-        encoded = {os.fsencode(name): os.fsencode(value) for name, value in secrets.items()}
+        encoded = {encode_text(name): encode_text(value) for name, value in secrets.items()}
         ask_head(cluster, ChangeRoster(setup_rounds={e.id: e.setup_round + 1 for e in failed}, secrets=encoded))
     return [entry.id for entry in failed]
 

@@ -11,7 +11,7 @@ from sky.common.job_reports import OnEndResult, on_end_result, read_reports, usa
 from sky.model.errors import InvalidInputError, SkyError
 from sky.model.jobs import AttemptRecord, Job, JobSpec
 from sky.model.reporter import Reporter
-from sky.model.shell import JOB_SHELL
+from sky.model.shell import JOB_SHELL, encode_text
 from sky.model.states import JobStatus
 from sky.model.usage import UsageReport, usage_report, with_sampled_usage
 from sky.operations.jobs.queue import find_job, list_jobs, only_history_is_left
@@ -195,7 +195,7 @@ def rerun(
         brought_files=old.snapshot is not None,
         console=old.console if old.console and old.console.has_terminal else None,
     )
-    encoded = {os.fsencode(name): os.fsencode(value) for name, value in secrets.items()}
+    encoded = {encode_text(name): encode_text(value) for name, value in secrets.items()}
     request = Submit(spec, encoded, tuple(job.point for job in chosen if job.group))
     replaces_code = session.cluster.runs_release_1 and _latest_snapshot(session, reporter) != old.snapshot
     reply = _submit(session, request, reporter)

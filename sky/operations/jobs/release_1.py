@@ -1,13 +1,12 @@
 """Turns a submission into one that a cluster of release 1 accepts."""
 
-import os
-
 from msgspec import structs
 
 from sky.model.cluster import Cluster
 from sky.model.errors import InvalidInputError
 from sky.model.jobs import GRACE_SECONDS, LOG_LIMIT, JobSpec, UsagePolicy
 from sky.model.reporter import Reporter
+from sky.model.shell import encode_text
 from sky.protocol.messages import Submit
 from sky.state.cache import Notices
 from sky.state.config import ClusterSettings
@@ -18,7 +17,7 @@ def for_release_1(request: Submit, cluster: Cluster, settings: ClusterSettings, 
     spec = request.spec
     policy = spec.usage_policy or UsagePolicy()
     needed = {
-        "--on-end": spec.on_end and spec.on_end != os.fsencode(settings.on_end or ""),
+        "--on-end": spec.on_end and spec.on_end != encode_text(settings.on_end or ""),
         "--enforce-limits": (policy.enforces_cpus or policy.enforces_memory) and not settings.enforce_limits,
         "--after-any": spec.after_any,
         "--host": spec.hosts,

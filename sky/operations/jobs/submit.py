@@ -15,6 +15,7 @@ from sky.model.errors import ClusterNotUpError, HostUnreachableError, InvalidInp
 from sky.model.host_names import names_in_cluster
 from sky.model.jobs import Console, Job, JobSpec, ShellContext, UsagePolicy, as_ranges
 from sky.model.reporter import Reporter
+from sky.model.shell import encode_text
 from sky.model.snapshot import Mount
 from sky.model.states import ClusterStatus
 from sky.model.task import Task, opening_of, run_script, setup_script, typed_run
@@ -157,7 +158,7 @@ def pack_task(
         name=_printable(task.name) if task.name else None,
         user=user_name(),
         script=run_script(task),
-        arguments=tuple(map(os.fsencode, task.run)) if isinstance(task.run, tuple) else (),
+        arguments=tuple(map(encode_text, task.run)) if isinstance(task.run, tuple) else (),
         setup=setup_script(task) if with_setup else None,
         envs=_encoded(task.envs.items()),
         secret_names=tuple(task.secrets),
@@ -210,7 +211,7 @@ def _on_end(task: Task, queueing: Queueing, settings: ClusterSettings) -> bytes 
     """The default is not for a launch that only starts a cluster or sends files."""
     default = settings.on_end if task.run is not None or task.setup else None
     command = default if queueing.on_end is None else queueing.on_end
-    return os.fsencode(command) if command and command.strip() else None
+    return encode_text(command) if command and command.strip() else None
 
 
 def _usage_policy(task: Task, queueing: Queueing, settings: ClusterSettings, reporter: Reporter) -> UsagePolicy | None:
@@ -246,7 +247,7 @@ def _activation(task: Task) -> bytes:
 
 
 def _encoded(variables: Iterable[tuple[str, str]]) -> dict[bytes, bytes]:
-    return {os.fsencode(name): os.fsencode(value) for name, value in variables}
+    return {encode_text(name): encode_text(value) for name, value in variables}
 
 
 def _printable(text: str) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from sky.model.jobs import as_ranges
 from sky.model.on_end import ON_END_SECONDS, EndSummary, on_end_variables
+from sky.model.shell import encode_text
 from sky.operations.managed.journal import ControllerFolder, Journal
 from sky.state.home import user_name
 
@@ -33,7 +34,7 @@ def _run_on_end(command: str, journals: Sequence[Journal]) -> None:
     try:
         done = subprocess.run(
             ["bash", "-c", command],
-            env={os.fsencode(name): os.fsencode(value) for name, value in variables.items()} | outcome,
+            env={encode_text(name): encode_text(value) for name, value in variables.items()} | outcome,
             cwd=task.workdir if isinstance(task.workdir, str) else os.path.expanduser("~"),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
