@@ -14,7 +14,7 @@ from playwright.sync_api import expect, sync_playwright
 CHROMIUM = shutil.which("chromium")
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 WIDE, NARROW = {"width": 1360, "height": 860}, {"width": 390, "height": 800}
-PATIENCE_MS = 60_000
+PATIENCE_MS = 40_000
 
 expect.set_options(timeout=PATIENCE_MS)
 
