@@ -4,7 +4,18 @@ import argparse
 import os
 import platform
 
-from benchmarks import containers, functions, kubernetes, large_queues, launching, managed, peers, queueing, traffic
+from benchmarks import (
+    containers,
+    dashboard,
+    functions,
+    kubernetes,
+    large_queues,
+    launching,
+    managed,
+    peers,
+    queueing,
+    traffic,
+)
 from benchmarks.rig import rig
 
 MEASURES = {
@@ -18,6 +29,7 @@ MEASURES = {
     "output": traffic.large_output,
     "managed": managed.on_a_running_pool,
     "large": large_queues.large_sweep,
+    "dashboard": dashboard.large_queue_and_log,
     "launch": launching.first_launch,
     "scheduler": queueing.scheduling_pass,
     "slurm": queueing.beside_slurm,

@@ -17,6 +17,7 @@ from sky.protocol.messages import Cancel, JobCounts
 from sky.remote.session import Session
 from sky.state.lookup import get_cluster
 
+_RESULT_SECONDS = 0.5  # The reply waits this long for a poll, so that the page's next request shows the result.
 JobId = Annotated[int, Meta(ge=1, le=1 << 60)]
 
 
@@ -92,7 +93,7 @@ class Actions:
             self._fleet.managed.poller.hurry()
             for watch in self._fleet.watches():
                 if watch.cluster.name == getattr(action, "cluster", None):
-                    watch.hurry()
+                    watch.hurry(_RESULT_SECONDS)
         return Outcome(outcome.message, notes.lines, outcome.job_ids)
 
     def _run_on(self, cluster: Cluster, action: _OnCluster, reporter: Reporter) -> Outcome:

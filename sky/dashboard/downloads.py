@@ -1,5 +1,6 @@
 """Streams a file from a host to the browser, which saves it and never shows it as a page."""
 
+import logging
 from contextlib import ExitStack
 from urllib.parse import quote
 
@@ -7,8 +8,11 @@ from anyio import CapacityLimiter, to_thread
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
+from sky.model.errors import SkyError
 from sky.operations.jobs.work_folder import Download
 from sky.transport.base import may_prompt
+
+log = logging.getLogger(__name__)
 
 
 class _DownloadResponse(StreamingResponse):
@@ -18,6 +22,8 @@ class _DownloadResponse(StreamingResponse):
         may_prompt.set(False)
         try:
             await super().__call__(scope, receive, send)
+        except (SkyError, OSError) as error:  # The connection is dropped, so the browser reports a failure.
+            log.error("A download failed. %s", error)
         finally:
             await to_thread.run_sync(self.connection.close, limiter=CapacityLimiter(1))
 

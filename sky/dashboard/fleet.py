@@ -11,6 +11,7 @@ from sky.model.managed import ManagedJob
 from sky.model.reporter import Reporter
 from sky.operations.clusters.info import ClusterInfo
 from sky.operations.managed.host import controller_name
+from sky.operations.managed.journal import RESUME_VARIABLE
 from sky.operations.managed.listing import clusters_managed_from, list_managed
 from sky.state.lookup import all_clusters, get_cluster, reference
 
@@ -74,15 +75,20 @@ class ManagedWatch:
             raise JobNotFoundError(f"There is no managed job {job_id}. `sky jobs queue` lists them.")
         return self.jobs[job_id]
 
+    def is_controller(self, watch: ClusterWatch, job: Job) -> bool:
+        """Whether this job of a cluster only serves a managed job, and so is shown as that one or not at all."""
+        return watch is self.controller and (job.job_id in self.jobs or RESUME_VARIABLE in job.point)
+
     def _poll(self) -> float:
         if (controller := self.controller) is None:
-            self.jobs, self.clusters = self.jobs and {}, []
+            self.jobs, self.clusters, self._listed_for = {}, [], None
             return _MANAGED_SECONDS
         queue = controller.queue.jobs
+        may_change = controller.is_running and not all(job.status.is_final for job in self.jobs.values())
         # A listing counts as activity, and would keep an idle controller from stopping itself.
-        if queue is not self._listed_for or not all(job.status.is_final for job in self.jobs.values()):
-            jobs = {job.job_id: job for job in list_managed(Reporter())}
+        if (queue is not self._listed_for or may_change) and not controller.cluster.teardown:
+            jobs = {job.job_id: job for job in list_managed(Reporter(), restarts_controllers=False)}
             holds_clusters = any(job.cluster and not job.status.is_final for job in jobs.values())
             self.clusters = clusters_managed_from(controller.cluster, Reporter()) if holds_clusters else []
-            self.jobs, self._listed_for = self.jobs if jobs == self.jobs else jobs, queue
+            self.jobs, self._listed_for = jobs, queue
         return _MANAGED_SECONDS

@@ -13,7 +13,6 @@ from sky.dashboard.cluster_watch import ClusterWatch
 from sky.dashboard.fleet import Fleet
 from sky.model.jobs import Job
 from sky.model.managed import ManagedJob
-from sky.operations.managed.journal import RESUME_VARIABLE
 
 PAGE_SIZE = 50
 MANAGED = "~managed"  # This stands for the managed jobs where a cluster is named, since no cluster can have the name.
@@ -124,11 +123,10 @@ def source_view(watch: ClusterWatch) -> SourceView:
 
 
 def _own_jobs(watch: ClusterWatch, fleet: Fleet) -> Iterable[Job]:
-    """Leaves out the controllers, since each is listed as the managed job that it serves."""
-    jobs, managed = watch.queue.jobs.values(), fleet.managed.jobs
+    jobs = watch.queue.jobs.values()
     if watch is not fleet.managed.controller:
         return jobs
-    return [job for job in jobs if job.job_id not in managed and RESUME_VARIABLE not in job.point]
+    return [job for job in jobs if not fleet.managed.is_controller(watch, job)]
 
 
 def search(sources: Iterable[Source], query: JobQuery) -> JobPage:

@@ -35,6 +35,7 @@ from sky.remote.history import host_name_of
 _MOST_MATCHES = 100
 _NOTES_BYTES = 1 << 14
 _FIRST_SECONDS = 0.5
+_NEW_JOB_SECONDS = 3
 Port = Annotated[int, Meta(ge=1, le=65535)]
 
 
@@ -116,7 +117,9 @@ class JobRoutes:
         self._fleet.observe(())
         if self._fleet.managed.controller is None:
             raise JobNotFoundError("There are no managed jobs. `sky jobs launch` starts one.")
-        self._fleet.managed.poller.await_first(10)
+        if name.job_id not in self._fleet.managed.jobs:  # It may have been submitted a moment ago.
+            self._fleet.managed.controller.hurry(_NEW_JOB_SECONDS)
+            self._fleet.managed.poller.hurry(_NEW_JOB_SECONDS)
         return self._fleet.managed.controller
 
     def record(self, name: JobName, _: NoQuery) -> JobView:
@@ -193,7 +196,7 @@ class JobRoutes:
         watch = self._watch(name)
         with watch.session() as session:
             is_running = find_job(session, name.job_id, Reporter()).status == JobStatus.RUNNING
-            return self._forwards.ports(watch.cluster, name.job_id) if is_running else []
+            return self._forwards.ports(session, name.job_id) if is_running else []
 
     def open_port(self, name: JobName, query: PortQuery) -> Response:
         local_port = self._forwards.open(self._watch(name).cluster, name.job_id, query.port)
@@ -205,11 +208,12 @@ class JobRoutes:
     def sweep(self, name: JobName, query: SweepQuery) -> SweepView:
         watch = self._watch(name)
         watch.queue_poller.await_first(_FIRST_SECONDS)
+        if name.job_id > watch.queue.total and not watch.problem:  # It may have been submitted a moment ago.
+            watch.hurry(_NEW_JOB_SECONDS)
         source = source_view(watch)
         known: dict[int, AnyJob] = dict(self._fleet.managed.jobs if name.cluster == MANAGED else watch.queue.jobs)
         if (named := known.get(name.job_id)) is None:
             if not (source.is_loading or source.problem):
-                watch.hurry()
                 raise JobNotFoundError(f"There is no sweep {name.job_id} on {name.cluster}.")
             return SweepView(table=None, source=source, group=name.job_id, cluster_id=watch.cluster.id)
         group = named.group or named.job_id

@@ -1,5 +1,6 @@
 """Turns part of a log into lines as a terminal would show them: coloured, and with each progress bar drawn once."""
 
+import math
 import re
 from collections.abc import Callable
 from typing import Annotated
@@ -13,7 +14,7 @@ from sky.protocol.wire import BLOCK
 
 MOST_LINES = 500
 _USUAL_BYTES = 1 << 16
-_FEW_LINES = 100  # If the usual amount has fewer lines, it is mostly progress bars, and more is read.
+_FEW_LINES = 100  # If the usual amount has so few short lines, it is mostly progress bars, and more is read.
 _REDRAWN_LINES = 12  # A job that moves the cursor up may still change this many of the last lines.
 _LINE_BYTES = 1 << 14  # A longer line is shown as several.
 _MOVES = re.compile(rb"(\r*\n|\r|\x1b\[[0-9]{0,3}[AF])")
@@ -63,30 +64,21 @@ class _Row(Struct):
 
 def log_page(read: Read, query: LogQuery) -> LogPage:
     if query.start is not None:
-        data = _first_lines(read(query.start, _USUAL_BYTES * 4))
-        return render(data, query.start)
+        return render(read(query.start, 4 * _USUAL_BYTES), query.start)
     for size in (_USUAL_BYTES, BLOCK):
         start = max(0, query.end - size)
         data = read(start, query.end - start)
-        if not start or data.count(b"\n") >= _FEW_LINES:
+        cut = data.find(b"\n", 0, -1) + 1 if start else 0  # The first line is left out if it may have begun earlier.
+        rows, _ = _draw(data[cut:], cut)
+        if not start or len(rows) > _FEW_LINES or sum(len(row.data) for row in rows) > _LINE_BYTES:
             break
-    kept = _last_lines(data, begins_line=not start)
-    return render(kept, start + len(data) - len(kept))
-
-
-def _first_lines(data: bytes) -> bytes:
-    *lines, rest = data.split(b"\n", MOST_LINES)
-    return data[: len(data) - len(rest)] if len(lines) == MOST_LINES else data
-
-
-def _last_lines(data: bytes, *, begins_line: bool) -> bytes:
-    """Leaves out a first line that is cut, unless the data has no other."""
-    first, *lines = data[:-1].rsplit(b"\n", MOST_LINES)
-    return data[len(first) + 1 :] if len(lines) == MOST_LINES or (lines and not begins_line) else data
+    first = rows[-MOST_LINES:][0].offset
+    return render(data[first:], start + first)
 
 
 def render(data: bytes, start: int) -> LogPage:
-    rows, end = _draw(data, start), start + len(data)
+    """Returns a page of the data's first lines."""
+    rows, end = _draw(data, start, MOST_LINES)
     # The next page begins a few rows back, so that it sees all of what the job may yet redraw.
     open_rows = [row for row in rows[-_REDRAWN_LINES:] if end - row.offset <= _USUAL_BYTES]
     if open_rows:
@@ -107,8 +99,8 @@ def render(data: bytes, start: int) -> LogPage:
     return LogPage(start=start, end=end, lines=lines, settled=settled, resume=resume)
 
 
-def _draw(data: bytes, offset: int) -> list[_Row]:
-    """Plays the data on a screen where new text replaces its whole row, as that of a progress bar does."""
+def _draw(data: bytes, offset: int, most_rows: float = math.inf) -> tuple[list[_Row], int]:
+    """Plays the data on a screen where new text replaces its whole row. Returns the rows, and where it stopped."""
     rows, cursor = [_Row(offset)], 0
     for number, part in enumerate(_MOVES.split(data)):
         offset += len(part)
@@ -119,9 +111,11 @@ def _draw(data: bytes, offset: int) -> list[_Row]:
             cursor += 1
             if cursor == len(rows):
                 rows.append(_Row(offset))
+                if len(rows) > most_rows:
+                    break
         elif part != b"\r":
             cursor = max(0, cursor - int(part[2:-1] or 1))
-    return rows
+    return rows, offset
 
 
 def _is_visible(part: bytes) -> bool:

@@ -14,8 +14,11 @@ from sky.model.managed import ManagedStatus
 from sky.model.states import JobStatus
 from sky.operations.clusters.cost import cost_report
 from sky.operations.clusters.info import ClusterInfo, info_of
+from sky.operations.inventory import HostInfo, list_hosts
+from sky.operations.jobs.queue import QueueRow
 from sky.protocol.messages import GpuHolder, GpuState, UserShare
 from sky.remote.history import host_name_of
+from sky.state.lookup import live_clusters
 
 _MOST_WAITING = 50
 _MOST_PAST_COSTS = 10
@@ -60,11 +63,19 @@ class ClusterView(Struct, kw_only=True):
     problem: str | None
     heard_at: float | None
     is_loading: bool
+    is_stopping: bool
     is_ephemeral: bool  # Its disks end with it.
     hosts: list[HostView]
     users: tuple[UserShare, ...]
     running: int
     waiting: int
+
+
+class HeldCluster(Struct):
+    """A cluster that a managed job has started. Only its controller can reach it."""
+
+    info: ClusterInfo
+    job_id: int
 
 
 class WaitingView(Struct, kw_only=True):
@@ -89,6 +100,7 @@ class CostView(Struct, kw_only=True):
 
 class Overview(Struct, kw_only=True):
     clusters: list[ClusterView]
+    held: list[HeldCluster]
     waiting: list[WaitingView]
     waiting_jobs: int
     running_jobs: int
@@ -104,18 +116,24 @@ def overview(fleet: Fleet) -> Overview:
     watches = fleet.watches()
     live = sorted(
         (watch for watch in watches if watch.cluster.ended_at is None),
-        key=lambda watch: (watch.cluster.status.is_off, watch.cluster.controls_jobs, watch.cluster.name),
+        key=lambda watch: (watch.cluster.status.is_off, -_count_gpus(watch), watch.cluster.name),
     )
     fleet.observe(live, with_gpus=True)
-    clusters = list(map(_cluster, live))
+    clusters = [_cluster(fleet, watch) for watch in live]
+    names = {watch.cluster.name for watch in live}
+    # A managed job in one of these clusters is counted as a job of that cluster.
+    elsewhere = [job for job in fleet.managed.jobs.values() if not job.status.is_final and job.cluster not in names]
+    holders = {job.cluster: job.job_id for job in elsewhere}
     waiting = sorted([*_managed_waiting(fleet), *_waiting(fleet, live)], key=lambda row: row.submitted_at)
     costs = sorted(_costs(fleet), key=lambda row: not row.is_billed)
     billed = [row for row in costs if row.is_billed]
     return Overview(
         clusters=clusters,
+        held=[HeldCluster(info, holders[info.name]) for info in fleet.managed.clusters if info.name in holders],
         waiting=waiting[:_MOST_WAITING],
         waiting_jobs=sum(row.count for row in waiting),
-        running_jobs=sum(cluster.running for cluster in clusters),
+        running_jobs=sum(one.running for one in clusters)
+        + sum(job.status == ManagedStatus.RUNNING for job in elsewhere),
         costs=costs[: len(billed) + _MOST_PAST_COSTS],
         hourly_price=sum(row.hourly_price or 0 for row in billed),
         spent=sum(row.cost or 0 for row in costs),
@@ -125,15 +143,32 @@ def overview(fleet: Fleet) -> Overview:
     )
 
 
-def _cluster(watch: ClusterWatch) -> ClusterView:
-    counts = [row.counts for row in watch.queue.active]
+def unused_hosts() -> list[HostInfo]:
+    """Returns the hosts of the user's pools that are in no cluster."""
+    offers = [cluster.offer for cluster in live_clusters()]
+    used = {str(host) for offer in offers for host in (*offer.hosts, *(e.host for e in offer.roster if e.is_member))}
+    return [info for info in list_hosts() if info.host not in used]
+
+
+def _count_gpus(watch: ClusterWatch) -> int:
+    return sum(len(node.gpus) for node in watch.cluster.offer.nodes)
+
+
+def _active(fleet: Fleet, watch: ClusterWatch) -> list[QueueRow]:
+    return [row for row in watch.queue.active if not fleet.managed.is_controller(watch, row.jobs[-1])]
+
+
+def _cluster(fleet: Fleet, watch: ClusterWatch) -> ClusterView:
+    counts = [row.counts for row in _active(fleet, watch)]
     running = sum(one.get(JobStatus.RUNNING, 0) + one.get(JobStatus.SETTING_UP, 0) for one in counts)
+    has_gpus = watch.gpu_poller.heard_at or watch.gpu_poller.problem
     return ClusterView(
         id=watch.cluster.id,
         info=info_of(watch.cluster),
         problem=watch.problem,
         heard_at=watch.queue_poller.heard_at,
-        is_loading=not watch.problem and not (watch.queue_poller.heard_at and watch.gpu_poller.heard_at),
+        is_loading=not watch.problem and not (watch.queue_poller.heard_at and has_gpus),
+        is_stopping=watch.cluster.teardown is not None and not watch.cluster.status.is_off,
         is_ephemeral=watch.cluster.offer.is_ephemeral,
         hosts=list(_hosts(watch)),
         users=watch.gpus.users if watch.is_running and not watch.problem else (),
@@ -208,9 +243,8 @@ def _holder(watch: ClusterWatch, holder: GpuHolder) -> HolderView:
 
 def _waiting(fleet: Fleet, watches: list[ClusterWatch]) -> Iterator[WaitingView]:
     for watch in watches:
-        managed = fleet.managed.jobs if watch is fleet.managed.controller else {}
-        for row in watch.queue.active:
-            waiting = [job for job in row.jobs if job.status == JobStatus.PENDING and job.job_id not in managed]
+        for row in _active(fleet, watch):
+            waiting = [job for job in row.jobs if job.status == JobStatus.PENDING]
             if first := min(waiting, key=lambda job: job.job_id, default=None):
                 yield WaitingView(
                     cluster=watch.reference,

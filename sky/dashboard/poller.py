@@ -10,7 +10,7 @@ from sky.transport.base import PromptNeededError, may_prompt
 
 _UNWANTED_SECONDS = 15  # Polling stops this long after the last request, so a closed page costs the hosts nothing.
 _SLOW_SECONDS = 8  # A poll that has taken this long counts as a host that does not answer.
-_SHORTEST_RETRY, _LONGEST_RETRY = 2, 30
+_SHORTEST_RETRY, _LONGEST_RETRY = 2, 10
 NEEDS_LOGIN = "The host wants a password or a code. Run `sky status -r` in a terminal to log in."
 log = logging.getLogger(__name__)
 
@@ -25,8 +25,9 @@ class Poller:
         self._wanted_at = self._due_at = 0.0
         self._began_at: float | None = None  # The poll that is under way began at this time.
         self._error: str | None = None
-        self._has_finished = threading.Event()
-        self._first_wanted_at: float | None = None
+        self._polls_begun = self._polls_finished = 0
+        self._polls_before_waking = 0  # What those polls found may be very old.
+        self._woken_at = 0.0
         self.heard_at: float | None = None  # The last poll that succeeded ended at this epoch time.
 
     @property
@@ -38,34 +39,41 @@ class Poller:
     def want(self) -> None:
         with self._changed:
             self._wanted_at = time.monotonic()
-            self._first_wanted_at = self._first_wanted_at or self._wanted_at
             if not self._is_running and (self._is_due or self._wanted_at >= self._due_at):
-                self._is_running = True
+                self._is_running, self._woken_at, self._polls_before_waking = True, self._wanted_at, self._polls_begun
                 threading.Thread(target=self._run, daemon=True).start()
 
-    def hurry(self) -> None:
-        """Has the next poll come at once, because something is known to have changed."""
+    def hurry(self, wait_seconds: float = 0) -> None:
+        """Has the next poll come at once, because something is known to have changed, and waits this long for it."""
         with self._changed:
-            self._is_due = True
-            self._changed.notify()
+            self._is_due, begun = True, self._polls_begun
+            self._changed.notify_all()
+            if wait_seconds:
+                self.want()
+                self._changed.wait_for(lambda: self._polls_finished > begun, wait_seconds)
 
     def await_first(self, seconds: float) -> None:
-        """Waits for the first poll, but only until this long after it was first wanted."""
-        self._has_finished.wait((self._first_wanted_at or 0) + seconds - time.monotonic())
+        """Waits for the first poll since polling began or resumed, but only until this long after that."""
+        with self._changed:
+            left = self._woken_at + seconds - time.monotonic()
+            self._changed.wait_for(lambda: self._polls_finished > self._polls_before_waking, left)
 
     def _run(self) -> None:
         may_prompt.set(False)
         retry = _SHORTEST_RETRY
         while True:
-            self._is_due, self._began_at = False, time.monotonic()
+            with self._changed:
+                self._is_due, self._began_at = False, time.monotonic()
+                self._polls_begun += 1
             if (pause := self._poll_once()) is None:
                 self._rest()
                 pause, retry = retry, min(2 * retry, _LONGEST_RETRY)
             else:
                 retry = _SHORTEST_RETRY
-            self._began_at, self._due_at = None, time.monotonic() + pause
-            self._has_finished.set()
             with self._changed:
+                self._began_at, self._due_at = None, time.monotonic() + pause
+                self._polls_finished += 1
+                self._changed.notify_all()
                 self._changed.wait_for(lambda: self._is_due, min(pause, _UNWANTED_SECONDS))
                 is_early = not self._is_due and pause > _UNWANTED_SECONDS
                 if is_early or time.monotonic() - self._wanted_at > _UNWANTED_SECONDS:

@@ -1,7 +1,8 @@
 """The ports of running jobs, which are forwarded to this machine when the user opens one."""
 
 import threading
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
+from itertools import islice
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -9,7 +10,8 @@ from msgspec import Struct
 from sky.model.cluster import Cluster
 from sky.model.reporter import Reporter
 from sky.operations.clusters.access import port_forward
-from sky.remote.streams import Streams
+from sky.protocol.streams import ListPorts, Ports
+from sky.remote.session import Session
 
 _MOST_DECLARED = 20
 
@@ -37,12 +39,12 @@ class Forwards:
         self._open: dict[_Key, _Forward] = {}
         self._lock = threading.Lock()
 
-    def ports(self, cluster: Cluster, job_id: int) -> list[PortView]:
+    def ports(self, session: Session, job_id: int) -> list[PortView]:
         """Returns the ports on which the job listens, those that its cluster declares, and those forwarded before."""
-        ports = set([port for span in cluster.offer.request.ports for port in span.ports][:_MOST_DECLARED])
+        cluster = session.cluster
+        ports = set(islice((port for span in cluster.offer.request.ports for port in span.ports), _MOST_DECLARED))
         if not cluster.runs_release_1:
-            with closing(Streams(cluster)) as streams:
-                ports.update(streams.ports_of_job(job_id))
+            ports.update(session.call(ListPorts(job_id), Ports).ports)
         local = {key.port: one.local_port for key, one in list(self._open.items()) if key[:2] == (cluster.id, job_id)}
         return [PortView(port, local.get(port)) for port in sorted(ports | local.keys())]
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import msgspec
 from anyio import CapacityLimiter, to_thread
 from starlette.applications import Starlette
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import HTMLResponse, Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
@@ -20,7 +20,7 @@ from sky.dashboard.fleet import Fleet
 from sky.dashboard.job_list import JobQuery, job_list
 from sky.dashboard.job_routes import JobName, NoQuery
 from sky.dashboard.log_pages import LogQuery
-from sky.dashboard.overview import overview
+from sky.dashboard.overview import overview, unused_hosts
 from sky.dashboard.poller import NEEDS_LOGIN
 from sky.dashboard.sweep import SweepQuery
 from sky.dashboard.timeline import TimelineQuery, timeline
@@ -50,6 +50,7 @@ class Routes:
                 Route("/", _page),
                 Mount("/static", StaticFiles(directory=STATIC)),
                 Route("/api/overview", _of_fleet(lambda _: overview(fleet), NoQuery)),
+                Route("/api/unused-hosts", _of_fleet(lambda _: unused_hosts(), NoQuery)),
                 Route("/api/jobs", _of_fleet(partial(job_list, fleet), JobQuery)),
                 Route("/api/timeline", _of_fleet(partial(timeline, fleet), TimelineQuery)),
                 Route(one_job, _of_job(jobs.record, NoQuery)),
@@ -69,9 +70,12 @@ class Routes:
 
     async def _act(self, request: Request) -> Response:
         body = b""
-        async for chunk in request.stream():
-            if len(body := body + chunk) > _BODY_LIMIT:
-                return _json({"error": "The request is over 1 MiB."}, 413)
+        try:
+            async for chunk in request.stream():
+                if len(body := body + chunk) > _BODY_LIMIT:
+                    return _json({"error": "The request is over 1 MiB."}, 413)
+        except ClientDisconnect:
+            return _json({"error": "The request was cut off."}, 400)
         return await _answer(lambda: self.actions.run(msgspec.json.decode(body, type=Action)))
 
 

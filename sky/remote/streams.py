@@ -23,11 +23,9 @@ from sky.protocol.streams import (
     Events,
     FindPort,
     Link,
-    ListPorts,
     Opening,
     OpenShell,
     PortFound,
-    Ports,
     Resize,
     Stream,
     StreamReply,
@@ -71,11 +69,6 @@ class Streams:
         with self._lock, Session(self.cluster, _DECODER) as session:
             _require_running(session)
             return session.call(request, PortFound)
-
-    def ports_of_job(self, job_id: int) -> list[int]:
-        with Session(self.cluster, _DECODER) as session:
-            _require_running(session)
-            return session.call(ListPorts(job_id), Ports).ports
 
     def close(self) -> None:
         self._is_closed = True

@@ -80,6 +80,11 @@ def test_a_progress_bar_of_many_pages_stays_one_line():
     assert texts(page_of(log, end=len(log)).lines) == ["99999 of many"]
 
 
+def test_nested_progress_bars_neither_stall_a_reader_nor_hide_earlier_lines():
+    log = b"start\nouter" + b"".join(b"\n\rinner %d\x1b[A" % number for number in range(2000))
+    assert follow(log, [10_000]) == texts(page_of(log, end=len(log)).lines) == ["start", "outer", "inner 1999"]
+
+
 @pytest.mark.parametrize("width", [1, 300, 9000])
 def test_pages_in_either_direction_cover_every_line_once(width):
     lines = [f"{number:0{width}}" for number in range(1300 if width < 1000 else 300)]
@@ -94,7 +99,7 @@ def test_pages_in_either_direction_cover_every_line_once(width):
 
 def test_a_log_with_no_line_break_is_read_in_bounded_pages():
     log = b"x" * (3 * BLOCK)
-    assert page_of(log, end=len(log)).start == 2 * BLOCK
+    assert 2 * BLOCK < page_of(log, end=len(log)).start < len(log)
     assert "".join(follow(log, [])) == log.decode()
 
 

@@ -33,7 +33,8 @@ def test_a_managed_job_on_a_rented_machine_is_listed_once_priced_followed_and_ca
         with Dashboard(client, "--no-open") as dashboard, chromium_on(client) as browser, new_page(browser) as page:
             page.goto(dashboard.address)
             expect(page.get_by_role("region", name="Cost")).to_contain_text("g4dn.xlarge")
-            expect(page.get_by_role("region", name="Cost")).to_contain_text("$0.53 an hour")
+            expect(page.get_by_role("region", name="Cost")).to_contain_text("$0.50 an hour")
+            expect(page.get_by_role("link", name=f"Managed job {job}")).to_be_visible()
             page.get_by_role("link", name="Jobs", exact=True).click()
             expect(page.get_by_role("row", name="looked-after")).to_contain_text("managed")
             page.get_by_role("link", name="looked-after").click()

@@ -25,6 +25,7 @@ export async function request(path, options = {}) {
     response = await fetch(`api/${path}`, { headers, referrerPolicy: "origin", ...options });
   } catch (error) {
     if (error.name === "AbortError") throw error;
+    if (error.name === "TimeoutError") throw new Error("The cluster does not answer. The dashboard keeps trying.");
     connection.set("stopped");
     throw new Error("The dashboard's server does not answer.");
   }
@@ -48,9 +49,10 @@ async function whenVisible() {
 /**
  * Fetches `path` again and again while the tab is visible. `every` takes the data, and returns the milliseconds until
  * the next request, or null to stop. The last data stays through an error, and while a new path loads.
+ * With `patience`, a request fails after that many milliseconds.
  */
-export function usePolling(path, every, dependencies = []) {
-  const [state, setState] = useState({ data: null, error: null, path: null });
+export function usePolling(path, every, { dependencies = [], patience = null } = {}) {
+  const [state, setState] = useState({ data: null, error: null });
   const refreshes = revision.use();
   useEffect(() => {
     if (path === null) return;
@@ -60,8 +62,9 @@ export function usePolling(path, every, dependencies = []) {
       while (!signal.aborted) {
         let wait = RETRY_MS;
         try {
-          const data = await request(path, { signal });
-          if (!signal.aborted) setState({ data, error: null, path });
+          const limits = patience ? [signal, AbortSignal.timeout(patience)] : [signal];
+          const data = await request(path, { signal: AbortSignal.any(limits) });
+          if (!signal.aborted) setState({ data, error: null });
           wait = every(data);
         } catch (error) {
           if (!signal.aborted) setState((old) => ({ ...old, error }));
@@ -73,5 +76,5 @@ export function usePolling(path, every, dependencies = []) {
     })();
     return () => controller.abort();
   }, [path, refreshes, ...dependencies]);
-  return { data: state.data, error: state.error, isCurrent: state.path === path };
+  return state;
 }

@@ -5,8 +5,8 @@ import { createStore } from "./html.js";
 export const MANAGED = "~managed";
 
 function parse() {
-  const url = new URL(location.hash.slice(1).replace(/^\/*/, "/"), location.origin);
-  const decode = (part) => new URLSearchParams(`part=${part}`).get("part");
+  const url = new URL(location.hash.slice(1).replace(/^[/\\]*/, "/"), location.origin);
+  const decode = (part) => new URLSearchParams(`part=${part.replaceAll("+", "%2B")}`).get("part");
   return {
     path: url.pathname,
     parts: url.pathname.split("/").filter(Boolean).map(decode),

@@ -1,5 +1,7 @@
 """Reads and searches parts of one job's output, wherever its logs are."""
 
+import threading
+
 from sky.common.log_ranges import log_sizes, read_log, search_log
 from sky.model.errors import HostUnreachableError
 from sky.model.reporter import Reporter
@@ -8,6 +10,8 @@ from sky.operations.jobs.queue import fall_back_on_history, only_history_is_left
 from sky.protocol.messages import Chunk, ListLogs, LogMatches, LogSizes, ReadLog, SearchLog
 from sky.remote.history import folder_of
 from sky.remote.session import Session
+
+_copying: dict[str, threading.Lock] = {}  # Two threads would both append what is new to a job's copy.
 
 
 class JobLogs:
@@ -29,7 +33,8 @@ class JobLogs:
             except HostUnreachableError as error:
                 fall_back_on_history(self._session, error, Reporter())
         if not only_history_is_left(self._session.cluster):
-            sync_down(self._session, self.job_id, Reporter())
+            with _copying.setdefault(self._copy, threading.Lock()):
+                sync_down(self._session, self.job_id, Reporter())
         return log_sizes(self._copy).sizes
 
     def read(self, stream: str, offset: int, limit: int) -> bytes:

@@ -59,7 +59,7 @@ class ManagedFilter(NamedTuple):
         return provider == self.infra.provider and is_within
 
 
-def list_managed(reporter: Reporter) -> list[ManagedJob]:
+def list_managed(reporter: Reporter, *, restarts_controllers: bool = True) -> list[ManagedJob]:
     """Returns the managed jobs, the newest first. Controllers that a reboot interrupted are started again."""
     cluster = controller_cluster()
     if cluster is None or not cluster.nodes:
@@ -82,6 +82,8 @@ def list_managed(reporter: Reporter) -> list[ManagedJob]:
         controller = queued.get(progress.controller)
         if controller and controller.status.is_final and not progress.status.is_final:
             abandoned[controller.job_id] = first.job_id
+    if not restarts_controllers:
+        return jobs
     if listing.is_stale or abandoned:
         cluster = running_controller_cluster(reporter)
     if not any(RESUME_VARIABLE in job.point and job.status == JobStatus.PENDING for job in listing.jobs):

@@ -6,7 +6,7 @@ import { html } from "../html.js";
 import { theme, themeColor } from "../theme.js";
 
 const COLOURS = 8;
-const FONT = "11px system-ui, sans-serif";
+const FONT = "11px Inter, system-ui, sans-serif";
 const HOVER_PIXELS = 24;
 const compact = new Intl.NumberFormat("en-US", { notation: "compact", maximumSignificantDigits: 4 });
 const tickText = (value) => (Math.abs(value) >= 1e4 && Math.abs(value) < 1e15 ? compact.format(value) : number(value));

@@ -4,7 +4,7 @@ import { usePolling } from "../api.js";
 import { hasEnded, sentence, statusGroup } from "../format.js";
 import { html } from "../html.js";
 import { ActionButton } from "../parts/actions.js";
-import { Empty, Loading, Notice, RequestError, Status, useTitle } from "../parts/basics.js";
+import { Empty, Loading, Message, Notice, RequestError, Status, useTitle } from "../parts/basics.js";
 import { MANAGED, jobLink, jobPath, jobsLink, sourceName, sweepLink } from "../router.js";
 import { Metrics, Usage } from "./job/charts.js";
 import { Files } from "./job/files.js";
@@ -17,12 +17,15 @@ const NOTICE_TONES = { failed: "bad", waiting: "warning", running: "warning" };
 export function Job({ cluster, id, params }) {
   const path = `jobs/${jobPath(cluster, id)}`;
   // A job that has ended is still asked about, since a node may deliver the end of its log late.
-  const { data, error } = usePolling(path, ({ managed, record }) => (hasEnded((managed ?? record).status) ? 15000 : 1000));
+  const every = ({ managed, record }) => (hasEnded((managed ?? record).status) ? 15000 : 1000);
+  const { data, error } = usePolling(path, every, { patience: 12000 });
   const job = data && (data.managed ?? data.record);
   const title = job?.name ?? `Job ${id}`;
   useTitle(job?.name ? `${job.name} (job ${id})` : title);
   if (!data && [400, 404].includes(error?.status)) {
-    return html`<${Empty} level="h1" title="There is no such job">${error.status === 404 && error.message.replaceAll("`", "")} <a href=${jobsLink()}>See all jobs</a><//>`;
+    return html`<${Empty} level="h1" title="There is no such job">
+      ${error.status === 404 && html`<${Message} text=${error.message} />`} <a href=${jobsLink()}>See all jobs</a>
+    <//>`;
   }
   const isManaged = cluster === MANAGED;
   return html`

@@ -101,7 +101,7 @@ function Lane({ lane, cluster, percent, end }) {
             aria-label=${label}
             title=${label}
             style=${{ left: `${left}%`, width: `${right - left}%`, "--level": levels[index] }}
-            ><span>${span.job_id} ${span.name}</span></a
+            ><span>#${span.job_id} ${span.name}</span></a
           >`;
         })}
       </div>

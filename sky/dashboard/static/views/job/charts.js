@@ -12,7 +12,7 @@ const clock = (seconds) => duration(seconds).replace(/ 0\w$/, "");
 
 export function Metrics({ path, status, latest }) {
   const isOver = hasEnded(status);
-  const { data, error } = usePolling(`${path}/metrics`, ({ unread }) => (unread ? 200 : isOver ? null : 2000), [isOver]);
+  const { data, error } = usePolling(`${path}/metrics`, ({ unread }) => (unread ? 200 : isOver ? null : 2000), { dependencies: [isOver] });
   // A metric that one line gave, or whose lines were cut from the log, has a value and no history.
   const charted = data?.series.filter(({ x }) => x.length > 1) ?? [];
   const values = new Map([...(data?.series ?? []).map(({ name, y }) => [name, y.at(-1)]), ...Object.entries(latest)]);
@@ -40,21 +40,24 @@ export function Usage({ usage, status }) {
   const chart = (title, lines, options) =>
     lines.some((line) => line.y.some((value) => value !== null)) &&
     html`<${LineChart} key=${title} title=${title} lines=${lines.slice(0, MOST_LINES)} xLabel="time" formatX=${clock} xSteps=${TIME_STEPS} fromZero ...${options} />`;
-  const inGib = (mibs) => mibs.map((mib) => (mib === null ? null : mib / 1024));
-  const gib = (peak) => ({ summary: `${memory(peak)} peak`, format: (value) => memory(value * 1024) });
+  function memoryChart(title, lines, peak) {
+    const [unit, mib] = peak < 1024 ? ["MiB", 1] : ["GiB", 1024];
+    const scaled = lines.map((line) => ({ ...line, y: line.y.map((value) => (value === null ? null : value / mib)) }));
+    return chart(`${title} in ${unit}`, scaled, { summary: `${memory(peak)} peak`, format: (value) => memory(value * mib) });
+  }
   const percent = (value) => `${Math.round(value)}%`;
   const isCut = Math.max(ranks.length, ofGpus(() => []).length) > MOST_LINES;
   if (!ranks.length) {
-    const why = hasEnded(status) ? "No samples were taken. A job gets its first after about a second." : "The first samples come a second after the job starts.";
+    const why = hasEnded(status) ? "It has no charts, which need a job to run for a second or more." : "The first samples come a second after the job starts.";
     return html`<${Panel} title="Usage"><p class="panel-text muted">${usage && `${usage.cpu_seconds} CPU seconds, and ${memory(usage.peak_memory_mib)} of memory at the peak. `}${why}</p><//>`;
   }
   return html`
     <${Panel} title="Usage" detail=${isCut && `the first ${MOST_LINES} ranks and GPUs`}>
       <div class="charts">
         ${chart("GPU load", ofGpus((gpu) => gpu.utilization), { summary: `${percent(usage.gpu_utilization)} mean`, format: percent, formatTick: percent, top: 100 })}
-        ${chart("GPU memory, GiB", ofGpus((gpu) => inGib(gpu.memory_mib)), gib(usage.peak_gpu_memory_mib))}
+        ${memoryChart("GPU memory", ofGpus((gpu) => gpu.memory_mib), usage.peak_gpu_memory_mib)}
         ${chart("Busy CPUs", ofRanks((series) => series.cpus), { summary: `${usage.cpu_seconds.toFixed(1)} CPU seconds` })}
-        ${chart("Memory, GiB", ofRanks((series) => inGib(series.memory_mib)), gib(usage.peak_memory_mib))}
+        ${memoryChart("Memory", ofRanks((series) => series.memory_mib), usage.peak_memory_mib)}
       </div>
     <//>
   `;

@@ -15,7 +15,7 @@ export function Files({ path, job, nodes, params }) {
   const folder = params.folder ?? "";
   // A listing counts as activity and would put off autostop, so the page asks again only when the job's status changes.
   const query = ids.length ? withQuery(`${path}/files`, { node, path: folder }) : null;
-  const { data, error } = usePolling(query, () => null, [job.status]);
+  const { data, error } = usePolling(query, () => null, { dependencies: [job.status] });
   if (!ids.length) {
     return html`<${Panel} title="Files"><p class="panel-text muted">The cluster's machines are gone or stopped, so their files cannot be read.</p><//>`;
   }

@@ -8,7 +8,8 @@ import { html } from "../../html.js";
 import { RequestError } from "../../parts/basics.js";
 import { route, setParams, withQuery } from "../../router.js";
 
-const MOST_LINES = 3000;
+const MOST_ROWS = 3000; // A pane holds about this many rows of text, so that a log of any size stays quick.
+const ROW_LETTERS = 200;
 const SKIP_BYTES = 1 << 20; // A pane that has fallen this far behind jumps to the end.
 const EDGE_PIXELS = 32;
 const RETRY_MS = 3000;
@@ -36,11 +37,20 @@ class Line extends Component {
   }
 }
 
+const rowsIn = (line) => 1 + Math.floor(line.spans.reduce((sum, span) => sum + span.text.length, 0) / ROW_LETTERS);
+const rowsOf = (lines) => lines.reduce((sum, line) => sum + rowsIn(line), 0);
+
+/** Returns how many of the first lines fit in this many rows. */
+function countThatFit(lines, rows) {
+  const over = lines.findIndex((line) => (rows -= rowsIn(line)) < 0);
+  return over < 0 ? lines.length : over;
+}
+
 // A window has the fields of a page from the server: `start`, `end`, `lines`, `settled` and `resume`.
 
 function withLater(shown, page) {
   const kept = shown.lines.slice(0, shown.settled);
-  const dropped = Math.min(kept.length, Math.max(0, kept.length + page.lines.length - MOST_LINES));
+  const dropped = Math.max(0, kept.length - countThatFit(kept.toReversed(), MOST_ROWS - rowsOf(page.lines)));
   const lines = [...kept.slice(dropped), ...page.lines];
   return { ...page, lines, start: dropped ? lines[0].offset : shown.start, settled: kept.length - dropped + page.settled };
 }
@@ -48,9 +58,10 @@ function withLater(shown, page) {
 function withEarlier(shown, page) {
   const lines = [...page.lines, ...shown.lines];
   const settled = page.lines.length + shown.settled;
-  if (settled <= MOST_LINES) return { ...shown, lines, settled, start: page.start };
-  const end = lines[MOST_LINES - 1].offset;
-  return { lines: lines.slice(0, MOST_LINES - 1), settled: MOST_LINES - 1, start: page.start, end, resume: end };
+  const fitting = page.lines.length + Math.max(1, countThatFit(shown.lines, MOST_ROWS - rowsOf(page.lines)));
+  if (settled <= fitting) return { ...shown, lines, settled, start: page.start };
+  const end = lines[fitting].offset;
+  return { lines: lines.slice(0, fitting), settled: fitting, start: page.start, end, resume: end };
 }
 
 function hasSelectionIn(element) {
@@ -95,7 +106,7 @@ export function LogPane({ path, stream, isOneOfMany, openAt, text }) {
   /** Keeps the first visible line where it is, while lines are added or dropped around it. */
   function inPlace() {
     const { scrollTop, children } = scroller.current;
-    const anchor = [...children].find((child) => child.dataset.offset && child.offsetTop >= scrollTop);
+    const anchor = [...children].find((child) => child.dataset.offset && child.offsetTop + child.offsetHeight > scrollTop);
     const distance = anchor && anchor.offsetTop - scrollTop;
     return () => anchor?.isConnected && (scroller.current.scrollTop = anchor.offsetTop - distance);
   }
@@ -122,7 +133,7 @@ export function LogPane({ path, stream, isOneOfMany, openAt, text }) {
     const isNear = stream.size - shown.end < SKIP_BYTES;
     const isHeld = !isFollowing || hasSelectionIn(scroller.current);
     // A reader who has scrolled up or selected text gets new lines below, for as long as none must be dropped for them.
-    if (isHeld) return void (isNear && shown.lines.length < MOST_LINES - 500 && loadLater(inPlace));
+    if (isHeld) return void (isNear && rowsOf(shown.lines) < MOST_ROWS / 2 && loadLater(inPlace));
     if (isNear) loadLater(() => (isAtBottom() && !hasSelectionIn(scroller.current) ? toBottom() : inPlace()));
     else loadEnd();
   }, [stream.size, shown, isFollowing, wakings]);

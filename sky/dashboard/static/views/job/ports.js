@@ -6,7 +6,7 @@ import { Panel, RequestError } from "../../parts/basics.js";
 import { withQuery } from "../../router.js";
 
 export function Ports({ path }) {
-  const { data, error } = usePolling(`${path}/ports`, () => 4000);
+  const { data, error } = usePolling(`${path}/ports`, () => 5000);
   const close = (port) => post(withQuery(`${path}/ports/close`, { port }), {}).finally(refreshAll);
   const row = ({ port, local_port }) => html`
     <li key=${port}>
