@@ -1,4 +1,7 @@
-"""Brings a cluster's hosts up, and starts, inspects and ends our processes on each."""
+"""Brings a cluster's hosts up, and starts, inspects and ends our processes on each.
+
+The installer is slow to load, so it is imported on use: a plan, a stop or a copy installs nothing.
+"""
 
 import time
 from collections.abc import Sequence
@@ -16,9 +19,7 @@ from sky.protocol.node_config import AllocationPlan, Endpoint, NodeConfig
 from sky.remote.credentials import credentials_of
 from sky.remote.parallel import do_each
 from sky.remote.render import RayConfig
-from sky.remote.runtime.install import choose_python, install_for_other_cpu, install_runtime
 from sky.remote.runtime.survey import findings, survey
-from sky.remote.runtime.tools import send_tools, sending_tools
 from sky.remote.session import Session
 from sky.state.clusters import change_cluster
 from sky.state.config import read_settings
@@ -106,6 +107,8 @@ def _run(node: Node, purpose: str, command: list[str], stdin: bytes, limit: floa
 
 
 def bring_up(cluster: Cluster, hosts: Sequence[Host], ray_config: RayConfig, reporter: Reporter) -> Cluster:
+    from sky.remote.runtime.tools import sending_tools
+
     facts = do_each(lambda host: examine(host, reporter), hosts)
     pythons = install_on(hosts, facts, reporter)
     ids = cluster.offer.node_ids if cluster.offer.roster else range(len(hosts))
@@ -165,6 +168,8 @@ def examine(host: Host, reporter: Reporter) -> HostFacts:
 
 
 def install_on(hosts: Sequence[Host], facts: Sequence[HostFacts], reporter: Reporter) -> list[str]:
+    from sky.remote.runtime.install import choose_python, install_runtime
+
     choice = choose_python(facts)
     return do_each(
         lambda index: install_runtime(transport_to(hosts[index].login), facts[index], choice, reporter),
@@ -245,6 +250,9 @@ def stage(
     cluster: Cluster, login_host: Host, cpu_types: Sequence[str], ray_config: RayConfig, reporter: Reporter
 ) -> Cluster:
     """Installs the runtime and the plan through a site's login node, from which the allocation will start itself."""
+    from sky.remote.runtime.install import install_for_other_cpu
+    from sky.remote.runtime.tools import send_tools, sending_tools
+
     facts = examine(login_host, reporter)
     with sending_tools([login_host], [facts], reporter):
         (python,) = install_on([login_host], [facts], reporter)

@@ -1,4 +1,7 @@
-"""Asks the hosts of a pool what they hold, and which of them reach each other."""
+"""Asks the hosts of a pool what they hold, and which of them reach each other.
+
+The installer is slow to load, so it is imported on use: a plan for a cloud loads this module, and probes no host.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
@@ -13,7 +16,6 @@ from sky.model.reporter import Reporter
 from sky.providers.pool.links import LinkEnd, Links, find_links
 from sky.remote.bootstrap import address_of, examine
 from sky.remote.parallel import raise_failures, try_each
-from sky.remote.runtime.install import choose_python, install_runtime, probe_gpus
 from sky.transport.connect import transport_to
 
 _OLDEST_MINOR_FOR_LINKS = 6
@@ -62,6 +64,8 @@ def probe_pool(
     def install(host: Host) -> str | None:
         if not may_install:
             return None
+        from sky.remote.runtime.install import choose_python, install_runtime
+
         choice = choose_python(list(facts.values()))
         return install_runtime(transport_to(host.login), facts[host], choice, reporter)
 
@@ -82,6 +86,8 @@ def link_end(host: Host, facts: HostFacts) -> LinkEnd:
 
 def inventory_of(host: Host, facts: HostFacts, install: Callable[[], str | None]) -> Inventory:
     """Finds the host's GPUs, and keeps those that its `use_gpus` allows. `install` may give it a Python."""
+    from sky.remote.runtime.install import probe_gpus
+
     transport = transport_to(host.login)
     found = Inventory(host.gpus) if host.gpus is not None else probe_gpus(transport, facts)
     if found is None and (python := install()):
