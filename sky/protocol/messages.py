@@ -147,6 +147,9 @@ class Jobs(Reply, tag="Jobs"):
     is_stale: bool = False  # Some jobs are unfinished, yet nothing runs that could finish them.
     # Where many jobs are listed only in part, these count all of them. The key is the id of the first.
     counts: dict[int, dict[JobStatus, int]] = {}
+    # By these two a client sees that its record of the cluster is out of date. Release 1 sends neither.
+    is_running: bool | None = None
+    roster_digest: int = 0
 
 
 class AwaitJobs(Request, tag="AwaitJobs"):

@@ -90,7 +90,14 @@ def test_a_host_that_one_client_adds_is_used_and_kept_by_the_other(lab):
     assert other.exec("--gpus", "2080", "--", "mkdir out; hostname | tee out/a").stdout == "third\n"
     other.client.sky("stop", "-y", "lab")
     assert processes_of_ours(third) == []
-    assert lab.status("-r")["status"] == "STOPPED"
+    assert lab.exec("--", "true", check=False).returncode == 1
+    assert lab.status()["status"] == "STOPPED"
+    other.client.sky("start", "lab")
+    lab.jobs()
+    assert lab.status()["status"] == "UP"
+    other.client.sky("stop", "-y", "lab")
+    assert "lab is STOPPED" in lab.client.sky("queue", "lab").stderr
+    assert lab.status()["status"] == "STOPPED"
     other.client.sky("start", "lab")
     assert lab.exec("--num-nodes", "2", "--", "hostname").stdout.count("\n") == 2
     assert other.status()["resources"] == [{"V100": 1}, {"2080": 1}]
@@ -107,6 +114,8 @@ def test_the_head_cannot_be_removed_and_a_removed_host_names_its_results_and_ret
     said = lab.client.sky("hosts", "remove", "lab", "third").stderr
     assert "on third: out/." in said and "will wait for `sky hosts add`" in said
     assert processes_of_ours(third) == [] and list(states(lab)) == ["first"]
+    assert "third was removed" in lab.other.client.sky("queue", "lab").stderr
+    assert lab.other.status()["resources"] == [{"V100": 1}]
     job = max(lab.jobs())
     assert "removed" in lab.job(job)["reason"]
     assert lab.exec("--gpus", "2080", "--", "true", check=False).returncode == 1

@@ -77,6 +77,8 @@ def test_a_sweep_is_ranked_and_its_logs_are_followed_together(laptop, thomas):
 
     ranked = [line.split()[:4] for line in laptop.sky("queue", "thomas", "-g", str(first)).stdout.splitlines()[2:]]
     assert [row[1:] for row in ranked] == [["9", "9", "thomas"], ["10", "10", "thomas"], ["bad", "-", "thomas"]]
+    assert [job["point"] for job in laptop.sky_json("queue", "thomas", "-g", str(first), "-l", "1")] == [{"x": "9"}]
+    assert len(laptop.sky("queue", "thomas", "-g", str(first), "--limit", "2").stdout.splitlines()) == 4
     [failed] = laptop.sky_json("queue", "thomas", "--name", "a-sweep*", "--status", "failed")
     assert (failed["job_id"], failed["hosts"], failed["end_reason"]) == (first + 1, ["thomas"], "exit_code")
     drawn = re.sub(r"\x1b\[\d+m", "", on_a_terminal(laptop, "queue", "thomas", "-n", name, columns=80))

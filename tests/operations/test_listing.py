@@ -146,3 +146,10 @@ def test_cancel_fails_while_a_job_still_runs(monkeypatch, capsys, cancelled):
 def test_a_star_names_every_job_for_logs(tmp_path):
     head = Head(tmp_path, [("a", [JobStatus.SUCCEEDED]), ("b", [JobStatus.FAILED, JobStatus.PENDING])])
     assert [found.job_id for found in commands._find_jobs(head, ("*",), None)] == [1, 2, 3]
+
+
+def test_a_limit_gives_the_newest_matches_without_fetching_the_rest(tmp_path):
+    head = Head(tmp_path, [("old", [FAILED]), ("sweep", [OK] * 100), ("new", [PENDING])])
+    assert [job.job_id for job in matching_jobs(head, JobFilter(), Reporter(), 2)] == [102, 101]
+    assert head.fetched <= 3
+    assert [job.job_id for job in matching_jobs(head, JobFilter(name="old"), Reporter(), 2)] == [1]

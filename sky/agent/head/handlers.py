@@ -100,7 +100,7 @@ class HeadHandlers:
             NodesLost: lambda request, _: self._membership.give_up(request.causes),
             Announce: self._announce,
             Submit: self._submit,
-            ListJobs: self._list_jobs,
+            ListJobs: self._list_jobs_for_client,
             PutSnapshot: self._as_transfer(self._own[PutSnapshot]),
             Follow: self._follow,
             SetAutostop: lambda request, _: self.autostopper.set_policy(request),
@@ -141,7 +141,11 @@ class HeadHandlers:
         lost, digest = self._membership.lost_hosts, digest_of_roster(self._membership.roster)
         return Submitted(submitted.first_job, submitted.count, lost_nodes=lost, image=image, roster_digest=digest)
 
-    def _list_jobs(self, request: ListJobs, _: Wire | None = None) -> Jobs:
+    def _list_jobs_for_client(self, request: ListJobs, _: Wire) -> Jobs:
+        digest = digest_of_roster(self._membership.roster)
+        return structs.replace(self._list_jobs(request), is_running=True, roster_digest=digest)
+
+    def _list_jobs(self, request: ListJobs) -> Jobs:
         # A summary of a large sweep takes a while, so it is not made twice.
         listing = None if request.folds_sweeps and self._queue.has_waiting() else self._queue.list_jobs(request)
         if listing is None or any(map(self._needs_explaining, listing.jobs)):

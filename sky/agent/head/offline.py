@@ -36,6 +36,7 @@ from sky.agent.worker.transfers import send_pack, transfer_handlers
 from sky.common.atomic import write_private
 from sky.common.job_reports import read_reports
 from sky.common.log_ranges import log_sizes, read_log, search_log
+from sky.model.cluster import digest_of_roster
 from sky.model.errors import ClusterNotUpError
 from sky.model.jobs import Job
 from sky.model.states import JobStatus
@@ -171,7 +172,8 @@ class OfflineHandlers:
     def _list_jobs(self, request: ListJobs, _: Wire) -> Jobs:
         listing = self._queue.list_jobs(request)
         is_stale = any(not job.status.is_final for job in listing.jobs) and not is_staging(self._node)
-        return structs.replace(listing, jobs=list(map(self._explain, listing.jobs)), is_stale=is_stale)
+        jobs, digest = list(map(self._explain, listing.jobs)), digest_of_roster(read_roster(self._node))
+        return structs.replace(listing, jobs=jobs, is_stale=is_stale, is_running=False, roster_digest=digest)
 
     def _explain(self, job: Job) -> Job:
         if job.status.is_final:

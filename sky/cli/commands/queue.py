@@ -43,7 +43,9 @@ def _parse_states(_: click.Context, __: click.Parameter, values: tuple[str, ...]
 
 
 @click.command(
-    cls=Command, common="--skip-finished --status --name --group --all --output", short_help="List a cluster's jobs."
+    cls=Command,
+    common="--skip-finished --status --name --group --limit --all --output",
+    short_help="List a cluster's jobs.",
 )
 @click.argument("clusters", nargs=-1)
 @click.option("-s", "--skip-finished", is_flag=True, help="Only the jobs that wait or run.")
@@ -58,6 +60,9 @@ def _parse_states(_: click.Context, __: click.Parameter, values: tuple[str, ...]
     help="Only those states: failed,cancelled.",
 )
 @click.option("-a", "--all", "everything", is_flag=True, help=f"A row for every job, not just the last {RECENT} rows.")
+@click.option(
+    "-l", "--limit", type=click.IntRange(1, 10**9), metavar="N", help="Only the newest N jobs; with -g, the best N."
+)
 @click.option("-g", "--group", type=JOB_ID, metavar="ID", help="The points of this job's sweep, the best first.")
 @click.option("--metric", metavar="NAME", help="The SKY_METRIC by which -g sorts. The default is the first printed.")
 @click.option(
@@ -75,6 +80,7 @@ def queue(
     name: str | None,
     states: frozenset[JobStatus],
     everything: bool,
+    limit: int | None,
     group: int | None,
     metric: str | None,
     better: str | None,
@@ -87,7 +93,7 @@ def queue(
     Examples:
       sky queue thomas
       sky queue thomas --name 'train*' --status failed,timed_out
-      sky queue thomas -g 12 --metric val_loss
+      sky queue thomas -g 12 --metric val_loss --limit 3
     """
     if group is None and (metric or better):
         raise click.UsageError("--metric and --better sort a sweep, so they go with -g.")
@@ -109,25 +115,28 @@ def queue(
         failures.extend(result for result in results if isinstance(result, SkyError))
         return [result for result in results if not isinstance(result, SkyError)]
 
+    def read_jobs(session: Session) -> list[Job]:
+        return matching_jobs(session, which, terminal, limit if group is None else None)  # A ranking needs every point.
+
     def read_overview(session: Session) -> Overview:
-        if which == JobFilter() and not everything:
+        if which == JobFilter() and not (everything or limit):
             return recent_jobs(session, terminal)
-        jobs = matching_jobs(session, which, terminal)
-        if everything:
+        jobs = read_jobs(session)
+        if everything or limit:
             return Overview(fold_sweeps(jobs, over=len(jobs)))
         return keep_recent(fold_sweeps(jobs, over=_LISTED_ONE_BY_ONE if states else 1))
 
     if output == "json":
-        listings = fetch(lambda session: matching_jobs(session, which, terminal))
+        listings = fetch(read_jobs)
         if listings or not failures:
             terminal.print_json(
-                [row for cluster, jobs in listings for row in _json_rows(cluster, jobs, metric, better)]
+                [row for cluster, jobs in listings for row in _json_rows(cluster, jobs, metric, better, limit, group)]
             )
     elif not found:
         terminal.note("No clusters. `sky launch -c NAME -- COMMAND` starts one, and `sky history` lists ended ones.")
     elif group is not None:
-        for cluster, jobs in fetch(lambda session: matching_jobs(session, which, terminal)):
-            _print_sweep(cluster, jobs, metric, better, width, everything)
+        for cluster, jobs in fetch(read_jobs):
+            _print_sweep(cluster, jobs, metric, better, width, everything, limit)
     else:
         for cluster, overview in fetch(read_overview):
             _print_overview(cluster, overview, width, mention_earlier=bool(clusters) and not skip_finished)
@@ -136,12 +145,14 @@ def queue(
     return failures[0].exit_code if failures else 0
 
 
-def _json_rows(cluster: Cluster, jobs: Sequence[Job], metric: str | None, better: str | None) -> list[object]:
-    if metric or better:
+def _json_rows(
+    cluster: Cluster, jobs: Sequence[Job], metric: str | None, better: str | None, limit: int | None, group: int | None
+) -> list[object]:
+    if metric or better or (limit and group is not None):
         ranking = choose_ranking(jobs, metric, _is_higher(better))
         jobs = ranking.sort(jobs) if ranking else jobs
     name = reference(cluster)
-    return [structs.asdict(job) | {"cluster": name} for job in jobs]
+    return [structs.asdict(job) | {"cluster": name} for job in jobs[:limit]]
 
 
 def _print_overview(cluster: Cluster, overview: Overview, width: int | None, *, mention_earlier: bool) -> None:
@@ -156,14 +167,21 @@ def _print_overview(cluster: Cluster, overview: Overview, width: int | None, *, 
 
 
 def _print_sweep(
-    cluster: Cluster, jobs: list[Job], metric: str | None, better: str | None, width: int | None, everything: bool
+    cluster: Cluster,
+    jobs: list[Job],
+    metric: str | None,
+    better: str | None,
+    width: int | None,
+    everything: bool,
+    limit: int | None,
 ) -> None:
     title, metrics, rows = f"Jobs on {reference(cluster)}", metric_names(jobs), jobs[::-1]
     if ranking := choose_ranking(jobs, metric, _is_higher(better)):
         title += f", {'highest' if ranking.higher_is_better else 'lowest'} {ranking.metric} first"
         metrics, rows = list(dict.fromkeys([ranking.metric, *metrics])), ranking.sort(jobs)
+    rows = rows[:limit]
     waiting = [job.job_id for job in rows if job.status == JobStatus.PENDING and not job.metrics]
-    left_out = set() if everything else set(waiting[RECENT:])
+    left_out = set() if everything or limit else set(waiting[RECENT:])
     table = points_table([job for job in rows if job.job_id not in left_out], metrics, width, styled=is_styled())
     print_lines(f"{title}:", table.lines)
     for sentence in cut_reasons(jobs, table):

@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from msgspec import structs
 
-from sky.model.cluster import Cluster
-from sky.model.errors import HostUnreachableError, JobNotFoundError
+from sky.model.cluster import Cluster, digest_of_roster
+from sky.model.errors import HostUnreachableError, JobNotFoundError, SkyError
 from sky.model.jobs import Job
 from sky.model.reporter import Reporter
 from sky.model.states import ClusterStatus, JobStatus
@@ -167,11 +168,28 @@ class Overview(NamedTuple):
     left_out: int = 0  # This many finished jobs are older than the entries.
 
 
-def matching_jobs(session: Session, which: JobFilter, reporter: Reporter) -> list[Job]:
-    """Returns every job that the filter admits, however old, the newest first."""
-    limit = None if any(state.is_final for state in which.states) else 0
-    listing = list_jobs(session, ListJobs(group=which.group, finished_limit=limit), reporter)
-    return with_hosts_and_users(session, list(filter(which.admits, listing.jobs)))
+def matching_jobs(session: Session, which: JobFilter, reporter: Reporter, limit: int | None = None) -> list[Job]:
+    """Returns every job that the filter admits, however old, or only the newest `limit`. The newest is first."""
+    finished_limit = limit if which == JobFilter() else None
+    if not any(state.is_final for state in which.states):
+        finished_limit = 0
+    listing = list_jobs(session, ListJobs(group=which.group, finished_limit=finished_limit), reporter)
+    _follow_other_clients(session.cluster, listing, reporter)
+    return with_hosts_and_users(session, list(filter(which.admits, listing.jobs))[:limit])
+
+
+def _follow_other_clients(cluster: Cluster, listing: Jobs, reporter: Reporter) -> None:
+    """Updates the record of a pool's cluster if its head shows that it was stopped, started or given other hosts."""
+    is_up = cluster.status == ClusterStatus.UP
+    if listing.is_running is None or not cluster.offer.roster or not (is_up or cluster.status == ClusterStatus.STOPPED):
+        return
+    if listing.is_running != is_up or listing.roster_digest not in (0, digest_of_roster(cluster.offer.roster)):
+        from sky.operations.clusters.observe import refresh  # A record that is current spares loading the providers.
+
+        with suppress(SkyError):  # The jobs have been read by now.
+            found = refresh(cluster_by_id(cluster.id), reporter)
+            if found.status != cluster.status:
+                reporter.note(f"Cluster {found.name} is {found.status}{f': {found.reason}' if found.reason else ''}.")
 
 
 def fold_sweeps(jobs: Sequence[Job], *, over: int = 1) -> list[QueueRow]:
@@ -196,6 +214,7 @@ def recent_jobs(session: Session, reporter: Reporter) -> Overview:
     """Returns the unfinished jobs and the latest others, with each sweep counted whole but not fetched whole."""
     if not session.cluster.runs_release_1:
         listing = list_jobs(session, ListJobs(finished_limit=RECENT, folds_sweeps=True), reporter)
+        _follow_other_clients(session.cluster, listing, reporter)
         if not only_history_is_left(session.cluster):
             rows = fold_sweeps(with_hosts_and_users(session, listing.jobs))
             rows = [QueueRow(row.jobs, listing.counts.get(row.jobs[-1].job_id, row.counts)) for row in rows]
