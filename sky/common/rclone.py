@@ -1,6 +1,7 @@
 """Runs rclone against one bucket, on the client or on a host."""
 
 import os
+import re
 import subprocess
 import tempfile
 from collections.abc import Mapping
@@ -8,8 +9,13 @@ from contextlib import suppress
 
 from sky.model.buckets import Location, explain, rclone_environment
 from sky.model.errors import SkyError
+from sky.model.reporter import Meter
 
 _FEW_TRIES = ("--retries=1", "--low-level-retries=2", "--timeout=30s")
+_WITH_STATISTICS = ("--stats=500ms", "--stats-one-line", "--stats-log-level=NOTICE", "--log-level=NOTICE")
+# rclone then logs lines such as "NOTICE: 12.5 MiB / 1 GiB, 1%, 25 MiB/s, ETA 40s".
+_STATISTICS = rb"NOTICE: +([\d.]+) ((?:[KMGTP]i)?B) / ([\d.]+) ((?:[KMGTP]i)?B), "
+_UNITS = (b"B", b"KiB", b"MiB", b"GiB", b"TiB", b"PiB")
 
 
 def with_saved_settings(location: Location, variables: Mapping[str, str]) -> dict[str, str]:
@@ -22,6 +28,10 @@ def with_saved_settings(location: Location, variables: Mapping[str, str]) -> dic
         if os.path.isfile(f"{folder}/r2.credentials"):
             saved["R2_SHARED_CREDENTIALS_FILE"] = f"{folder}/r2.credentials"
     return saved | dict(variables)
+
+
+def _bytes(number: bytes, unit: bytes) -> int:
+    return round(float(number) * (1 << 10 * _UNITS.index(unit)))
 
 
 class Rclone:
@@ -46,6 +56,20 @@ class Rclone:
         if done.returncode != 0:
             raise self._failure(action, done.stderr)
         return done.stdout
+
+    def copy(self, action: str, meter: Meter, *arguments: str) -> None:
+        """Runs `rclone copy`, and passes its statistics to the meter. The size grows as rclone finds more files."""
+        command, errors = [self.program, "copy", *_WITH_STATISTICS, *arguments], []
+        with subprocess.Popen(
+            command, env=self.environment, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
+        ) as process:
+            for line in process.stderr or ():
+                if found := re.search(_STATISTICS, line):
+                    meter.done, meter.size = _bytes(found[1], found[2]), _bytes(found[3], found[4])
+                else:
+                    errors.append(line)
+        if process.returncode != 0:
+            raise self._failure(action, b"".join(errors))
 
     def first_object(self) -> str | None:
         """Returns the name of one object at the location, without listing them all."""

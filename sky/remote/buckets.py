@@ -20,7 +20,7 @@ from sky.model.buckets import (
 )
 from sky.model.cluster import Cluster, Node
 from sky.model.errors import InvalidInputError, SkyError
-from sky.model.reporter import Reporter
+from sky.model.reporter import Meter, Reporter
 from sky.model.task import BucketMount, Task
 from sky.remote.parallel import do_each, try_each
 from sky.remote.runtime.layer import Layer, deliver, digest, file_member
@@ -126,6 +126,7 @@ def fill(
     cluster: Cluster | None = None,
     *,
     lifetime: storage.Lifetime = "persistent",
+    reporter: Reporter | None = None,
 ) -> None:
     """Makes the bucket if it is missing. A lone folder's contents go to its top; other sources keep their names.
 
@@ -147,7 +148,8 @@ def fill(
         if os.path.isdir(path):
             options = ["--skip-links", "--exclude=.git/**"]
             target += f"/{os.path.basename(path)}" if len(sources) > 1 else ""
-        rclone.run(f"copy {source} to {location}", "copy", *options, path, target)
+        with (reporter or Reporter()).showing(Meter(f"Sending {os.path.basename(path)} to", str(location))) as meter:
+            rclone.copy(f"copy {source} to {location}", meter, *options, path, target)
 
 
 def _is_missing(rclone: Rclone) -> bool:
@@ -306,7 +308,12 @@ def deliver_buckets(
         if bucket.source is None:
             reporter.step(f"Filling {location}")
             fill(
-                location, bucket.uploads, variables, cluster, lifetime="persistent" if bucket.persistent else temporary
+                location,
+                bucket.uploads,
+                variables,
+                cluster,
+                lifetime="persistent" if bucket.persistent else temporary,
+                reporter=reporter,
             )
         if not bucket.persistent:
             key = bucket_key(location, client_variables(location, variables))

@@ -1,5 +1,8 @@
 """`sky cp` on a cluster of two hosts with separate homes."""
 
+import json
+from pathlib import Path
+
 
 def files_in(client, folder):
     lines = client.run(f"cd {folder} && grep -r '' .").stdout.splitlines()
@@ -45,3 +48,37 @@ def test_cp_fetches_the_code_that_a_job_ran(laptop, pair):
         jobs.append(pair.submit("--workdir", "versioned", "--", "true"))
     laptop.sky("cp", "--job", str(jobs[0]), "--code", "pair:", "fetched-code")
     assert files_in(laptop, "fetched-code") == {"pkg/v.py": "old"}
+
+
+METERED = """
+import json, sys
+sys.path.insert(0, sys.argv[1])
+from sky.operations.jobs import results
+from sky.operations.jobs.submit import exec_task
+from sky.remote.session import Session
+from sky.state.lookup import get_cluster
+from sky.task.load import load_task
+from sky.task.options import Queueing
+from tests.meters import Meters
+
+seen, pair = Meters(), get_cluster("pair")
+results.upload("metered", pair, "~/metered", None, seen)
+results.copy(pair, "~/metered", "metered-back", None, seen)
+with Session(pair) as session:
+    exec_task(session, load_task(run="true", workdir="metered"), Queueing(), "", seen)
+print(json.dumps(seen.finished))
+"""
+
+
+def test_each_transfer_names_its_host_and_counts_up_to_its_size(laptop, pair):
+    laptop.run("mkdir -p metered/deep; head -c 3000000 /dev/urandom > metered/deep/a; echo 1 > metered/b")
+    size = 3_000_002
+    assert json.loads(laptop.python(METERED, str(Path(__file__).parents[2])).stdout) == [
+        ["Copying metered to left", size, size],
+        ["Copying metered to right", size, size],
+        ["Copying ~/metered from left", size, size],
+        ["Copying ~/metered from right", size, size],
+        ["Reading metered", size, None],
+        ["Sending metered to left", size, size],
+    ]
+    laptop.sky("wait", "pair")

@@ -71,7 +71,8 @@ def clean(
         _print_table(cleaning, "TO FREE" if dryrun else "FREED")
     _summarize(cleaning, dryrun, ended_clusters)
     if results and not any(space.freed_bytes for space in cleaning.spaces if space.kind == "results"):
-        terminal.warn("No result matches --results. Code, mounts and Python environments are never deleted.")
+        flags = "--results and --older-than" if seconds else "--results"
+        terminal.warn(f"No result matches {flags}. Code, mounts and Python environments are never deleted.")
     cleaning.raise_problems()
     return 0
 

@@ -244,7 +244,8 @@ def _flush_bucket_writes(cluster: Cluster, reporter: Reporter) -> str | None:
         return cluster.unsent_writes
     from sky.remote.buckets import flush_hosts  # It is too heavy for `sky status`.
 
-    reporter.step(f"Uploading the cached bucket writes of {cluster.name}")
+    if cluster.has_cached_mounts:
+        reporter.step(f"Uploading the cached bucket writes of {cluster.name}")
     return " ".join(flush_hosts(cluster)) or None
 
 

@@ -175,6 +175,7 @@ def start(name: str, autostop: Autostop | None, reporter: Reporter, *, need_ever
             drift.warn_of_changed_gpus(cluster, reporter)
             if running.problems:
                 raise ClusterNotUpError(_nodes_left_out(running))
+            reporter.note(f"Cluster {name} is up on {cluster.offer.infra}: {cluster.offer.summary}.")
         if cluster.status == ClusterStatus.UP:
             return cluster
         if cluster.status == ClusterStatus.INIT:

@@ -21,7 +21,6 @@ from sky.protocol.messages import NeedBlobs, PutSnapshot
 from sky.protocol.wire import Wire
 from sky.remote.files.last_sent import LastSent
 from sky.state.cache import Notices
-from sky.state.home import short_path
 
 if TYPE_CHECKING:
     from sky.remote.files.snapshot import LocalSnapshot
@@ -61,14 +60,15 @@ def gather_files(task: Task, reporter: Reporter, *, with_mounts: bool, as_workdi
     git = GitState()
     if task.workdir is not None:
         with _folder_of(task.workdir, task, reporter) as folder:
-            reporter.step(f"Reading {short_path(folder) if folder == task.workdir else 'the repository'}")
-            found = scan(folder, use_ignore_files=True)
-            git = git_state(found)
+            name = _last_name(folder) if folder == task.workdir else "the repository"
+            with reporter.showing(Meter(f"Reading {name}")) as meter:
+                found = scan(folder, use_ignore_files=True, meter=meter)
+                git = git_state(found)
         workdir = found.id
         snapshots[workdir] = found
     for destination, source in sources.items():
-        reporter.step(f"Reading {short_path(source)}")
-        found = scan(source, use_ignore_files=destination in as_workdirs)
+        with reporter.showing(Meter(f"Reading {_last_name(source)}")) as meter:
+            found = scan(source, use_ignore_files=destination in as_workdirs, meter=meter)
         snapshots[found.id] = found
         is_private = destination not in as_workdirs and holds_credentials(found)
         mounts.append(Mount(os.fsencode(destination), found.id, found.is_file, is_private))
@@ -99,7 +99,7 @@ def send_snapshot(wire: Wire, source: "LocalSnapshot", request: PutSnapshot, hos
     """Sends the contents that the head lacks, and shows how many of their bytes have gone."""
     digests = wire.call(request, NeedBlobs).digests
     size = sum(source.files[digest].size for digest in digests if digest in source.files)
-    meter = Meter(f"Sending {short_path(source.given)} to", host, size)
+    meter = Meter(f"Sending {_last_name(source.given)} to", host, size)
 
     def read(digest: str) -> Iterator[bytes]:
         for block in source.read(digest):
@@ -108,6 +108,11 @@ def send_snapshot(wire: Wire, source: "LocalSnapshot", request: PutSnapshot, hos
 
     with reporter.showing(meter):
         wire.put_blobs(digests, read)
+
+
+def _last_name(path: str | bytes) -> str:
+    """A whole path would crowd out the progress bar, and a managed job's lies in its controller's folder."""
+    return os.path.basename(os.path.abspath(os.path.expanduser(os.fsdecode(path))))
 
 
 def tell_of_files(files: TaskFiles, cluster_id: str | None, reporter: Reporter) -> None:

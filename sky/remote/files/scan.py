@@ -3,13 +3,14 @@
 import os
 
 from sky.model.errors import InvalidInputError
+from sky.model.reporter import Meter
 from sky.model.snapshot import printable
 from sky.remote.files.sensitive import has_credential_content, has_credential_name, is_worth_searching
 from sky.remote.files.snapshot import LocalSnapshot, StatCache
 from sky.state import home
 
 
-def scan(path: str, *, use_ignore_files: bool, is_preview: bool = False) -> LocalSnapshot:
+def scan(path: str, *, use_ignore_files: bool, is_preview: bool = False, meter: Meter | None = None) -> LocalSnapshot:
     """Returns a snapshot of the path. A preview is quick because it skips the hashing, so it cannot be sent."""
     given = os.fsencode(os.path.abspath(os.path.expanduser(path)))
     root = os.path.realpath(given)
@@ -26,7 +27,7 @@ def scan(path: str, *, use_ignore_files: bool, is_preview: bool = False) -> Loca
         from sky.remote.files.walk import Walk  # An unchanged workdir needs no walk.
 
         try:
-            found = Walk(root, use_ignore_files, found, is_preview).run()
+            found = Walk(root, use_ignore_files, found, is_preview, meter or Meter("")).run()
         except OSError as error:
             remedy = "list it in .skyignore or .gitignore" if use_ignore_files else "move it away"
             raise InvalidInputError(

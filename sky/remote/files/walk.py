@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from sky.model.reporter import Meter
 from sky.model.snapshot import CHUNK_SIZE, Entry, Manifest, digest_of, encode_manifest, stamp, trusted_stamp
 from sky.remote.files.git_state import GitCheckout, GitError, checkout_of, submodule_folders, tracked_files
 from sky.remote.files.sensitive import LARGEST_CREDENTIAL, is_credential, is_worth_searching
@@ -100,8 +101,11 @@ class _Folder(NamedTuple):
 
 
 class Walk:
-    def __init__(self, root: bytes, use_ignore_files: bool, earlier: Scan | None, is_preview: bool) -> None:
+    def __init__(
+        self, root: bytes, use_ignore_files: bool, earlier: Scan | None, is_preview: bool, meter: Meter
+    ) -> None:
         self._is_preview = is_preview
+        self._meter = meter  # It counts the bytes that are hashed.
         self._root = root
         self._use_ignore_files = use_ignore_files
         self._use_skyignore = os.path.isfile(os.path.join(root, b".skyignore"))
@@ -242,7 +246,7 @@ class Walk:
                 self._findings.credentials.append(path)
             return
         if stat.S_ISREG(status.st_mode):
-            size, digest, start = _preview(source, status) if self._is_preview else _measure(source)
+            size, digest, start = _preview(source, status) if self._is_preview else _measure(source, self._meter)
             entry = Entry(path, "file", mode, size, digest, mtime_ns=status.st_mtime_ns)
             if self._use_ignore_files and is_credential(path, size, start):
                 self._findings.credentials.append(path)
@@ -287,14 +291,16 @@ def _as_utf_8(rules: bytes) -> bytes:
     return rules.decode(encoding, "replace").encode()
 
 
-def _measure(path: bytes) -> tuple[int, str, bytes]:
+def _measure(path: bytes, meter: Meter) -> tuple[int, str, bytes]:
     """Returns the file's size, its digest and its first chunk."""
     with open(path, "rb", buffering=0) as file:
         start = file.read(CHUNK_SIZE)
         size, hasher = len(start), hashlib.sha256(start)
+        meter.advance(size)
         while chunk := file.read(CHUNK_SIZE):
             size += len(chunk)
             hasher.update(chunk)
+            meter.advance(len(chunk))
     return size, hasher.hexdigest(), start
 
 

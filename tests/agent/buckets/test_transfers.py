@@ -15,6 +15,7 @@ from sky.model.buckets import locate
 from sky.model.errors import SkyError
 from sky.remote.buckets import download, fill, rclone_for
 from tests.agent.buckets.gcs import FakeGcs
+from tests.meters import Meters
 
 pytestmark = pytest.mark.usefixtures("only_our_stores")
 
@@ -28,6 +29,12 @@ def write(folder, files):
 
 def read(folder):
     return {str(path.relative_to(folder)): path.read_text() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_an_upload_to_a_bucket_counts_its_bytes(s3, tmp_path):
+    seen = Meters()
+    fill(locate("s3://counted"), [write(tmp_path / "data", {"a": "x" * 2**21, "b": "y" * 2**20})], {}, reporter=seen)
+    assert seen.finished == [("Sending data to s3://counted", 3 * 2**20, 3 * 2**20)]
 
 
 def test_what_a_host_uploads_the_client_downloads(s3, tmp_path):

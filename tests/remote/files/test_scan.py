@@ -86,7 +86,9 @@ def test_only_edited_files_are_read_again(tmp_path, monkeypatch):
     write_tree(tmp_path / "work", {"a": b"1", "b": b"2"})
     settled_scan(tmp_path / "work")
     read, measure = [], walk._measure
-    monkeypatch.setattr(walk, "_measure", lambda path: read.append(os.path.basename(path)) or measure(path))
+    monkeypatch.setattr(
+        walk, "_measure", lambda path, meter: read.append(os.path.basename(path)) or measure(path, meter)
+    )
     write_tree(tmp_path / "work", {"b": b"3"})
     settled_scan(tmp_path / "work")
     assert read == [b"b"]

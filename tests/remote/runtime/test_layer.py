@@ -15,8 +15,9 @@ from hypothesis import strategies as st
 from sky.model.errors import SkyError
 from sky.model.reporter import Meter, Reporter
 from sky.remote.runtime import on_host
-from sky.remote.runtime.layer import ArchiveMember, Layer, deliver, send_archive
+from sky.remote.runtime.layer import ArchiveMember, Layer, deliver, file_member, send_archive
 from sky.transport.connect import connect
+from tests.meters import Meters
 from tests.remote.runtime.support import Steps, facts_with
 
 NAMES = st.text(st.characters(codec="utf-8", exclude_characters="/\0"), min_size=1, max_size=60)
@@ -100,6 +101,15 @@ def test_a_killed_install_blocks_nobody_and_is_swept_up_later(here, tmp_path):
     os.utime(tmp_path / "runtimes" / leftover, (0, 0))
     deliver(here, facts_with(root=str(tmp_path)), layer_of(ArchiveMember("a")), Reporter())
     assert folders_in(tmp_path) == ["thing"]
+
+
+def test_an_install_counts_up_to_the_size_that_it_announces(here, tmp_path):
+    (tmp_path / "big").write_bytes(bytes(5_000_000))
+    layer, seen = layer_of(file_member("big", str(tmp_path / "big")), ArchiveMember("small", b"x")), Meters()
+    deliver(here, facts_with(root=str(tmp_path / "root")), layer, seen)
+    [(title, done, size)] = seen.finished
+    assert title == "Installing the thing on gpu1"
+    assert 5_000_000 < size <= done < 5_020_000
 
 
 def test_one_sends_while_the_rest_wait(here, tmp_path):
