@@ -15,7 +15,7 @@ CONFIG = "~/.local/share/sky/config.yaml"
 # A reader takes a while between commands, so the test repeats one that only reads until it shows what the page does.
 _ONLY_READS = re.compile(r"sky (jobs )?(queue|logs|status|top|show|hosts list)\b")
 # Whether a step is slow enough to get a line of progress differs from run to run, so pages show none.
-_PROGRESS = re.compile(r"([A-Z][a-z]+ing|(Job|Cluster) \S+ is) .*\.\.\.|[\u2800-\u28ff] .*")
+_PROGRESS = re.compile(r"([A-Z][a-z]+ing:?|(Job|Cluster) \S+ is) .*\.\.\.|[\u2800-\u28ff] .*")
 # Each command gets the folder and the variables that the one before it left.
 _IN_ONE_SHELL = """. /tmp/reader.sh 2> /dev/null || cd ~/project
 trap 'code=$?; {{ export -p; printf "cd %q\\n" "$PWD"; }} > /tmp/reader.sh; exit $code' EXIT
