@@ -20,7 +20,7 @@ from sky.providers.base import OfferRequest, Offers, OfferSource
 from sky.providers.cloud.provider import Cloud, ProvisionError
 from sky.providers.registry import FALLBACK, PROVIDERS, provider
 from sky.remote.parallel import do_each
-from sky.state.config import SECTION, check_sections
+from sky.state.config import SECTION, check_sections, is_enabled
 
 # An error of each scope rules out the offers whose infra starts with this many of the same parts.
 _DEPTH = {"cloud": 1, "region": 2, "zone": 3}
@@ -193,7 +193,7 @@ def _with_claimed_place(alternatives: tuple[Resources, ...], cluster_name: str) 
     """A cluster that is named after a pool goes to that pool, unless the task says where."""
     if all(resources.infra for resources in alternatives):
         return alternatives
-    own = (name for name, entry in PROVIDERS.items() if entry.kind == "own")
+    own = (name for name, entry in PROVIDERS.items() if entry.kind == "own" and _is_set_up(name))
     place = next(filter(None, (provider(name).claims(cluster_name) for name in own)), None)
     return tuple(
         resources if resources.infra else structs.replace(resources, infra=place) for resources in alternatives
@@ -204,7 +204,7 @@ def _providers_for(alternatives: tuple[Resources, ...]) -> dict[str, tuple[Resou
     """Returns the alternatives that each provider may serve, in the order of the registry."""
     set_up = []
     if not all(resources.infra for resources in alternatives):
-        set_up = [name for name, entry in PROVIDERS.items() if entry.kind != "site" and provider(name).is_set_up()]
+        set_up = [name for name, entry in PROVIDERS.items() if entry.kind != "site" and _is_set_up(name)]
 
     def allows(resources: Resources, name: str) -> bool:
         if resources.infra:
@@ -216,6 +216,12 @@ def _providers_for(alternatives: tuple[Resources, ...]) -> dict[str, tuple[Resou
 
     allowed = {name: tuple(resources for resources in alternatives if allows(resources, name)) for name in PROVIDERS}
     return {name: resources for name, resources in allowed.items() if resources}
+
+
+def _is_set_up(name: str) -> bool:
+    """Does not load a provider that is not enabled, since most users have few of them."""
+    entry = PROVIDERS[name]
+    return is_enabled(name) if entry.kind == "cloud" or entry.must_be_enabled else provider(name).is_set_up()
 
 
 def _nothing_fits(refusals: list[str]) -> str:

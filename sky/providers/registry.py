@@ -16,12 +16,13 @@ class ProviderEntry(NamedTuple):
     # The user's own hardware is tried first, in the order below, then clouds by price. A site must be named.
     kind: Literal["own", "cloud", "site"]
     reads_task_config: bool = False  # A task's `config` may have a section for it, as it may for every site.
+    must_be_enabled: bool = False  # Unless it is enabled, as every cloud must be, it is not set up.
 
 
 PROVIDERS = {
     "ssh": ProviderEntry("SshProvider", "own"),
     "local": ProviderEntry("LocalProvider", "own"),
-    "kubernetes": ProviderEntry("KubernetesProvider", "own", reads_task_config=True),
+    "kubernetes": ProviderEntry("KubernetesProvider", "own", reads_task_config=True, must_be_enabled=True),
     "aws": ProviderEntry("AwsProvider", "cloud"),
     "gcp": ProviderEntry("GcpProvider", "cloud"),
     "runpod": ProviderEntry("RunpodProvider", "cloud"),

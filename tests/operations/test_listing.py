@@ -138,6 +138,7 @@ def test_cancel_fails_while_a_job_still_runs(monkeypatch, capsys, cancelled):
     reply = [job(n + 2, JobStatus.CANCELLED) for n in range(cancelled)]
     reply.append(job(1, JobStatus.RUNNING, reason=f"gpu{cancelled} is silent"))
     monkeypatch.setattr(commands, "matching_clusters", lambda _: [CLUSTER])
+    monkeypatch.setattr(commands, "holders", lambda *_, **__: [commands.HeldJobs(CLUSTER, ())])
     monkeypatch.setattr(commands.Session, "call", lambda *_: Jobs(reply))
     assert commands.cancel.main(["c", "--all", "-y"], standalone_mode=False) == 101
     assert f"Job 1 is still RUNNING: gpu{cancelled} is silent." in capsys.readouterr().err

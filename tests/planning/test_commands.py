@@ -22,9 +22,10 @@ def test_a_plan_from_an_imported_file_loads_no_sdk(home):
     assert "g4dn.xlarge" in done.stdout and "0.500" in done.stdout and "aws from aws.csv" in done.stdout
     loaded = {line.split("'")[1] for line in done.stderr.splitlines() if line.startswith("import '")}
     assert "jinja2" in loaded and not loaded & {"boto3", "botocore", "google", "sqlalchemy", "paramiko"}
-    anywhere = home.sky("launch", "--cpus", "4", "--dryrun", flags=["-v"])
-    assert "g4dn.xlarge" not in anywhere.stdout and "import 'sky.providers.pool.provider'" in anywhere.stderr
+    anywhere = home.sky("launch", "-t", "g4dn.xlarge", "--dryrun", flags=["-v"])
+    assert "g4dn.xlarge" in anywhere.stdout and "import 'sky.providers.pool.probing'" in anywhere.stderr
     assert "import 'sky.remote.runtime.install'" not in anywhere.stderr
+    assert "import 'sky.providers.kubernetes" not in anywhere.stderr
 
 
 def test_the_choices_show_each_clouds_best_and_what_failover_may_cost(stocked, capsys):
