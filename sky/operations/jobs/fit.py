@@ -25,7 +25,7 @@ def require_fit(cluster: Cluster, demands: tuple[Demand, ...], num_nodes: int) -
 
         why = why_never_fits_pool(cluster, demands, num_nodes)
     if why:
-        lines = [f"{cluster.name}: {why}", *(() if cluster.offer.in_allocation else cluster.offer.warnings)]
+        lines = [f"{cluster.name}: {why}", *(cluster.offer.warnings if cluster.offer.is_pool else ())]
         if cluster.offer.hosts and not (cluster.offer.in_allocation or cluster.offer.roster):
             lines.append("If its hosts have changed since it started, `sky stop` and `sky start` probe them again.")
         raise ResourcesUnavailableError(" ".join(lines))

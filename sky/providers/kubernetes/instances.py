@@ -133,9 +133,10 @@ def _companions(cluster: Cluster) -> list[tuple[str, str]]:
 
 
 def stop(cluster: Cluster, reporter: Reporter) -> None:
-    reporter.step(f"Deleting the pods of {cluster.name}")
     disown(cluster)
-    if not (pods := list_pods(cluster)):
+    if pods := list_pods(cluster):
+        reporter.step(f"Deleting the pods of {cluster.name}")
+    else:
         _require_same_server(cluster)
     delete_pods(cluster, list(pods))
 

@@ -35,7 +35,7 @@ def test_a_full_kubernetes_fails_over_to_the_next_alternative_and_asks_before_pa
     ada.apply("ResourceQuota", "full", spec={"hard": {"pods": "0"}})
     wait_for(lambda: ada.site.get("quota", "full", "-n", ada.namespace).get("status"))
     ada.laptop.write(
-        "~/task.yaml", "resources: {ordered: [{infra: k8s}, {infra: runpod}]}\nrun: echo $SKY_CLUSTER_INFO"
+        "~/task.yaml", "resources: {ordered: [{infra: k8s}, {infra: runpod}]}\nrun: echo $SKYPILOT_CLUSTER_INFO"
     )
     with FakeRunpod(ada.site.bed) as runpod:
         runpod.equip(ada.laptop)

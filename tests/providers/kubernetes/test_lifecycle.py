@@ -229,4 +229,6 @@ def test_a_later_launch_adds_a_port_and_keeps_autodown(ada):
     before = ada.leftovers()
     assert "`sky port-forward web 9000`" in ada.launch("web", resources={"ports": 9000}).stderr
     assert ada.leftovers() == before and ada.status("web")["ports"] == ["8080", "9000"]
+    refused = ada.sky("exec", "web", "--cpus", "4", "--", "true", check=False).stderr
+    assert "needs 4 CPUs" in refused and "port" not in refused
     ada.sky("down", "-y", "web")
