@@ -208,7 +208,7 @@ class JobRoutes:
     def sweep(self, name: JobName, query: SweepQuery) -> SweepView:
         watch = self._watch(name)
         watch.queue_poller.await_first(_FIRST_SECONDS)
-        if name.job_id > watch.queue.total and not watch.problem:  # It may have been submitted a moment ago.
+        if name.job_id > watch.queue.latest_id and not watch.problem:  # It may have been submitted a moment ago.
             watch.hurry(_NEW_JOB_SECONDS)
         source = source_view(watch)
         known: dict[int, AnyJob] = dict(self._fleet.managed.jobs if name.cluster == MANAGED else watch.queue.jobs)

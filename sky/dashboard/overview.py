@@ -123,6 +123,7 @@ def overview(fleet: Fleet) -> Overview:
     names = {watch.cluster.name for watch in live}
     # A managed job in one of these clusters is counted as a job of that cluster.
     elsewhere = [job for job in fleet.managed.jobs.values() if not job.status.is_final and job.cluster not in names]
+    running_elsewhere = sum(job.status == ManagedStatus.RUNNING for job in elsewhere)
     holders = {job.cluster: job.job_id for job in elsewhere}
     waiting = sorted([*_managed_waiting(fleet), *_waiting(fleet, live)], key=lambda row: row.submitted_at)
     costs = sorted(_costs(fleet), key=lambda row: not row.is_billed)
@@ -132,8 +133,7 @@ def overview(fleet: Fleet) -> Overview:
         held=[HeldCluster(info, holders[info.name]) for info in fleet.managed.clusters if info.name in holders],
         waiting=waiting[:_MOST_WAITING],
         waiting_jobs=sum(row.count for row in waiting),
-        running_jobs=sum(one.running for one in clusters)
-        + sum(job.status == ManagedStatus.RUNNING for job in elsewhere),
+        running_jobs=sum(one.running for one in clusters) + running_elsewhere,
         costs=costs[: len(billed) + _MOST_PAST_COSTS],
         hourly_price=sum(row.hourly_price or 0 for row in billed),
         spent=sum(row.cost or 0 for row in costs),

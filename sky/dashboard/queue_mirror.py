@@ -23,7 +23,7 @@ class QueueMirror:
 
     def __init__(self) -> None:
         self.jobs: dict[int, Job] = {}
-        self.total = 0  # The cluster has this many jobs, whose ids have no gaps.
+        self.total = self.latest_id = 0  # The ids have no gaps, but a companion's do not begin at 1.
         self.active: list[QueueRow] = []  # These submissions have unfinished jobs. The oldest is first.
         self.attempts: dict[int, tuple[AttemptRecord, ...]] = {}
         self.is_behind = False  # Some jobs are yet to be fetched.
@@ -37,7 +37,8 @@ class QueueMirror:
         listing = list_jobs(session, ListJobs() if is_saved else request, Reporter())
         if only_history_is_left(session.cluster) and not is_saved:
             listing = list_jobs(session, ListJobs(), Reporter())
-        is_first, total = not self.total, max((job.job_id for job in listing.jobs), default=0)
+        is_first, total = not self.total, _count_all(listing)
+        self.latest_id = max((job.job_id for job in listing.jobs), default=0)
         if total < self.total:  # The head's folder was wiped, or the saved history is older than this copy.
             self.jobs, self._unfinished = {}, set()
         self.total, self.sweep_counts = total, listing.counts
@@ -81,7 +82,8 @@ class QueueMirror:
             (waiting[job.group or 0] if job.status == JobStatus.PENDING and still_waiting else moved).append(job_id)
         yield from _batches(moved)
         if len(self.jobs) < self.total:
-            yield from _batches([job_id for job_id in range(self.total, 0, -1) if job_id not in self.jobs])
+            newest_first = range(self.latest_id, self.latest_id - self.total, -1)
+            yield from _batches([job_id for job_id in newest_first if job_id not in self.jobs])
         for group, job_ids in waiting.items():
             # Points start in order, so those that have left the queue are usually in the first batch.
             for batch in _batches(job_ids, first=200):
@@ -98,6 +100,11 @@ class QueueMirror:
             self.jobs = self.jobs | {job.job_id: job for job in jobs}
             self._unfinished.difference_update(job.job_id for job in jobs)
             self._unfinished.update(job.job_id for job in jobs if not job.status.is_final)
+
+
+def _count_all(listing: Jobs) -> int:
+    listed = sum(job.group not in listing.counts for job in listing.jobs)
+    return listed + sum(sum(counts.values()) for counts in listing.counts.values()) + listing.left_out
 
 
 def _active_rows(listing: Jobs) -> list[QueueRow]:

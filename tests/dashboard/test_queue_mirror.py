@@ -9,8 +9,9 @@ from msgspec import structs
 
 from sky.dashboard.queue_mirror import QueueMirror
 from sky.model.cluster import REVISION, Cluster, Node, Offer
+from sky.model.jobs import JobSpec
 from sky.model.states import ClusterStatus, JobStatus
-from sky.protocol.messages import ListJobs
+from sky.protocol.messages import ListJobs, Submit
 from tests.agent.head.harness import FAILS, SUCCEEDS, Harness
 
 HEAD = Node(user="u", address="host0", python="python", folder="/c/node-0", revision=REVISION)
@@ -69,6 +70,13 @@ def test_the_copy_catches_up_with_whatever_happened(steps):
             else:
                 catch_up(mirror, session)
                 assert comparable(mirror.jobs.values()) == comparable(head.queue.list_jobs(ListJobs()).jobs)
+
+
+def test_a_queue_whose_ids_do_not_begin_at_one_is_copied_whole(tmp_path):
+    head, mirror = Harness(tmp_path, [2]), QueueMirror()
+    head.queue.add(Submit(JobSpec(submission="a", script=b"run"), points=({"n": "1"},) * 300, lowest_id=10_000_001))
+    catch_up(mirror, QueueSession(head))
+    assert sorted(mirror.jobs) == list(range(10_000_001, 10_000_301)) and mirror.total == 300
 
 
 def test_a_large_sweep_is_shown_before_it_is_fetched_and_is_fetched_only_once(tmp_path):
