@@ -14,8 +14,9 @@ from sky.operations.jobs.queue import cancel
 from sky.operations.jobs.records import RerunScope, rerun
 from sky.operations.managed.listing import cancel_managed
 from sky.protocol.messages import Cancel, JobCounts
+from sky.remote.parallel import do_each
 from sky.remote.session import Session
-from sky.state.lookup import get_cluster
+from sky.state.lookup import get_cluster, matching_clusters
 
 _RESULT_SECONDS = 0.5  # The reply waits this long for a poll, so that the page's next request shows the result.
 JobId = Annotated[int, Meta(ge=1, le=1 << 60)]
@@ -113,10 +114,8 @@ class Actions:
         command = f"sky {'stop' if keeps_files else 'down'} {name}"
         self.under_way.append(command)
         try:
-            if keeps_files:
-                stop(name, reporter)
-            else:
-                down(name, reporter)
+            names = [cluster.name for cluster in matching_clusters([name])]  # A name stands for its companions too.
+            do_each(lambda one: (stop if keeps_files else down)(one, reporter), names)
         finally:
             self.under_way.remove(command)
             update_entries()

@@ -1,13 +1,14 @@
 """The overview: each cluster with its hosts and GPUs, the jobs that wait, and what is being paid for."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
 from sky.dashboard.cluster_watch import ClusterWatch
 from sky.dashboard.fleet import Fleet
 from sky.model.cluster import HostState
+from sky.model.companions import main_name
 from sky.model.demand import Capacity
 from sky.model.gpus import Gpu, GpuUsage
 from sky.model.managed import ManagedStatus
@@ -63,6 +64,7 @@ class ClusterView(Struct, kw_only=True):
     problem: str | None
     heard_at: float | None
     is_loading: bool
+    companions: list[str]  # They stop and end with it.
     is_stopping: bool
     is_ephemeral: bool  # Its disks end with it.
     hosts: list[HostView]
@@ -119,8 +121,8 @@ def overview(fleet: Fleet) -> Overview:
         key=lambda watch: (watch.cluster.status.is_off, -_count_gpus(watch), watch.cluster.name),
     )
     fleet.observe(live, with_gpus=True)
-    clusters = [_cluster(fleet, watch) for watch in live]
-    names = {watch.cluster.name for watch in live}
+    names = [watch.cluster.name for watch in live]
+    clusters = [_cluster(fleet, watch, names) for watch in live]
     # A managed job in one of these clusters is counted as a job of that cluster.
     elsewhere = [job for job in fleet.managed.jobs.values() if not job.status.is_final and job.cluster not in names]
     running_elsewhere = sum(job.status == ManagedStatus.RUNNING for job in elsewhere)
@@ -158,7 +160,7 @@ def _active(fleet: Fleet, watch: ClusterWatch) -> list[QueueRow]:
     return [row for row in watch.queue.active if not fleet.managed.is_controller(watch, row.jobs[-1])]
 
 
-def _cluster(fleet: Fleet, watch: ClusterWatch) -> ClusterView:
+def _cluster(fleet: Fleet, watch: ClusterWatch, names: Sequence[str]) -> ClusterView:
     counts = [row.counts for row in _active(fleet, watch)]
     running = sum(one.get(JobStatus.RUNNING, 0) + one.get(JobStatus.SETTING_UP, 0) for one in counts)
     has_gpus = watch.gpu_poller.heard_at or watch.gpu_poller.problem
@@ -168,6 +170,7 @@ def _cluster(fleet: Fleet, watch: ClusterWatch) -> ClusterView:
         problem=watch.problem,
         heard_at=watch.queue_poller.heard_at,
         is_loading=not watch.problem and not (watch.queue_poller.heard_at and has_gpus),
+        companions=[name for name in names if name != watch.cluster.name == main_name(name)],
         is_stopping=watch.cluster.teardown is not None and not watch.cluster.status.is_off,
         is_ephemeral=watch.cluster.offer.is_ephemeral,
         hosts=list(_hosts(watch)),

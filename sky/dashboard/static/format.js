@@ -16,7 +16,8 @@ export function duration(seconds) {
 
 export const since = (epoch) => Date.now() / 1000 - epoch;
 export const ago = (epoch) => (since(epoch) < 60 ? "just now" : `${duration(since(epoch)).split(" ")[0]} ago`);
-export const dateTime = (epoch) => new Date(epoch * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" });
+export const dateTime = (epoch) =>
+  new Date(epoch * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" });
 
 export function bytes(size) {
   const units = ["B", "kB", "MB", "GB", "TB"];
@@ -34,8 +35,12 @@ export function number(value) {
 }
 
 /** Returns "V100:1" for "1x[V100:1]", and "2× V100:1" for two such nodes. */
-export const resources = (text) => text.replace(/^(\d+)x\[(.*)\]$/, (_, nodes, each) => (nodes === "1" ? each : `${nodes}× ${each}`));
-export const pointText = (point) => Object.entries(point).map(([name, value]) => `${name}=${value}`).join(" ");
+export const resources = (text) =>
+  text.replace(/^(\d+)x\[(.*)\]$/, (_, nodes, each) => (nodes === "1" ? each : `${nodes}× ${each}`));
+export const pointText = (point) =>
+  Object.entries(point)
+    .map(([name, value]) => `${name}=${value}`)
+    .join(" ");
 
 export const STATUS_GROUPS = ["running", "waiting", "succeeded", "failed", "cancelled"];
 

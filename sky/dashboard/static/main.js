@@ -20,19 +20,23 @@ const SECTIONS = [
   { label: "Timeline", link: "#/timeline", paths: ["timeline"] },
 ];
 const LOST = {
-  stopped: "The dashboard has stopped, so this page is no longer current. Run `sky dashboard`, and open the address that it prints.",
+  stopped:
+    "The dashboard has stopped, so this page is no longer current. " +
+    "Run `sky dashboard`, and open the address that it prints.",
   expired: "The dashboard was started again, and has a new token. Open the address that it printed.",
 };
 
 function View({ parts, params }) {
   const [error] = useErrorBoundary((thrown) => console.error(thrown));
   const [section, cluster, id] = parts;
-  if (error) return html`<${Empty} level="h1" title="This view failed">${error.message}. Reload the page to try again.<//>`;
+  if (error)
+    return html`<${Empty} level="h1" title="This view failed">${error.message}. Reload the page to try again.<//>`;
   if (!section) return html`<${Overview} />`;
   if (section === "jobs" && parts.length === 1) return html`<${Jobs} params=${params} />`;
   if (section === "timeline" && parts.length === 1) return html`<${Timeline} params=${params} />`;
   if (section === "jobs" && parts.length === 3) return html`<${Job} cluster=${cluster} id=${id} params=${params} />`;
-  if (section === "sweeps" && parts.length === 3) return html`<${Sweep} cluster=${cluster} id=${id} params=${params} />`;
+  if (section === "sweeps" && parts.length === 3)
+    return html`<${Sweep} cluster=${cluster} id=${id} params=${params} />`;
   return html`<${Empty} level="h1" title="There is no such page"><a href="#/">Go to the overview</a><//>`;
 }
 
@@ -75,7 +79,8 @@ function App() {
         <span class="brand"><img src="static/icon.svg" alt="" width="22" height="22" />sky</span>
         <nav aria-label="Views">
           ${SECTIONS.map(
-            ({ label, link, paths }) => html`<a href=${link} aria-current=${paths.includes(parts[0]) ? "page" : null}>${label}</a>`,
+            ({ label, link, paths }) =>
+              html`<a href=${link} aria-current=${paths.includes(parts[0]) ? "page" : null}>${label}</a>`,
           )}
         </nav>
         <span class="connection ${state}"><span>${state === "live" ? "Live" : "Disconnected"}</span></span>

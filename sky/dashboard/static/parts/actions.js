@@ -15,7 +15,9 @@ let toastCount = 0;
  * `working` is shown meanwhile, and `linkTo` turns the id of a job that the action queued into a link.
  */
 export function ActionButton({ label, name = null, className = "", ...action }) {
-  return html`<button class=${className} aria-label=${name} aria-haspopup="dialog" onClick=${() => pending.set(action)}>${label}</button>`;
+  return html`<button class=${className} aria-label=${name} aria-haspopup="dialog" onClick=${() => pending.set(action)}>
+    ${label}
+  </button>`;
 }
 
 const dismiss = (id) => toasts.set(toasts.get().filter((toast) => toast.id !== id));
@@ -60,7 +62,10 @@ function Confirmation({ action }) {
         <h2 id="question">${action.question}</h2>
         <p id="consequence"><${Message} text=${action.consequence} /></p>
         ${names.map(
-          (name) => html`<label class="secret">Secret ${name}<input type="password" name=${name} autocomplete="off" required /></label>`,
+          (name) =>
+            html`<label class="secret"
+              >Secret ${name}<input type="password" name=${name} autocomplete="off" required
+            /></label>`,
         )}
         ${action.command && html`<p class="muted">This is the same as <code>${action.command}</code></p>`}
         <footer>
@@ -79,7 +84,10 @@ export function Toasts() {
         ({ id, tone, text, link }) => html`
           <div key=${id} class="toast ${tone}">
             <p><${Message} text=${text} /> ${link && html`<a href=${link} onClick=${() => dismiss(id)}>Open it</a>`}</p>
-            ${tone !== "running" && html`<button class="quiet icon" aria-label="Dismiss" onClick=${() => dismiss(id)}>×</button>`}
+            ${
+              tone !== "running" &&
+              html`<button class="quiet icon" aria-label="Dismiss" onClick=${() => dismiss(id)}>×</button>`
+            }
           </div>
         `,
       )}

@@ -38,7 +38,10 @@ export function RequestError({ error }) {
 export const SourceProblems = ({ sources }) =>
   sources
     .filter((source) => source.problem)
-    .map(({ name, problem }) => html`<${Notice} key=${name} title="${sourceName(name)} may be out of date." text=${problem} />`);
+    .map(
+      ({ name, problem }) =>
+        html`<${Notice} key=${name} title="${sourceName(name)} may be out of date." text=${problem} />`,
+    );
 
 export const Empty = ({ title, level: Heading = "h3", children }) => html`
   <div class="empty">
@@ -144,5 +147,12 @@ export function SearchBox({ label, placeholder = label, value = "", onChange }) 
       onChange(typed);
     }, TYPING_MS);
   }
-  return html`<input type="search" aria-label=${label} placeholder=${placeholder} maxlength="200" value=${text} onInput=${type} />`;
+  return html`<input
+    type="search"
+    aria-label=${label}
+    placeholder=${placeholder}
+    maxlength="200"
+    value=${text}
+    onInput=${type}
+  />`;
 }

@@ -33,7 +33,9 @@ function usePlot(makeOptions, data, shape) {
   const currentTheme = theme.use();
   useEffect(() => {
     let made, isGone;
-    const observer = new ResizeObserver(([{ contentRect }]) => made.setSize({ width: contentRect.width, height: made.height }));
+    const observer = new ResizeObserver(([{ contentRect }]) =>
+      made.setSize({ width: contentRect.width, height: made.height }),
+    );
     import("uplot").then(({ default: uPlot }) => {
       if (isGone) return;
       const options = { width: element.current.clientWidth, legend: { show: false }, ...makeOptions(uPlot) };
@@ -61,7 +63,18 @@ function aligned(lines) {
 }
 
 /** Each of `lines` has a `label`, and the lists `x` and `y`. `top` fixes the top of an axis that begins at zero. */
-export function LineChart({ title, lines, summary, xLabel, formatX = tickText, format = number, formatTick = tickText, xSteps, fromZero, top }) {
+export function LineChart({
+  title,
+  lines,
+  summary,
+  xLabel,
+  formatX = tickText,
+  format = number,
+  formatTick = tickText,
+  xSteps,
+  fromZero,
+  top,
+}) {
   const [hovered, setHovered] = useState(null);
   const data = aligned(lines);
   const options = (uPlot) => ({
@@ -81,7 +94,12 @@ export function LineChart({ title, lines, summary, xLabel, formatX = tickText, f
       ...lines.map((_, index) => {
         const colour = themeColor(`series-${index % COLOURS}`);
         const fill = fromZero && lines.length === 1 ? colour.replace("rgb(", "rgba(").replace(")", ", 0.1)") : null;
-        return { stroke: colour, fill, width: 1.75, points: { show: (plot) => plot.data[0].length < 3, size: 6, fill: colour } };
+        return {
+          stroke: colour,
+          fill,
+          width: 1.75,
+          points: { show: (plot) => plot.data[0].length < 3, size: 6, fill: colour },
+        };
       }),
     ],
     hooks: { setCursor: [(plot) => setHovered(plot.cursor.idx ?? null)] },
@@ -98,10 +116,17 @@ export function LineChart({ title, lines, summary, xLabel, formatX = tickText, f
       <figcaption><span>${title}</span> <strong>${readout}</strong></figcaption>
       <div ref=${element} class="canvas" role="img" aria-label="Chart of ${title} against ${xLabel}" />
       <div class="legend">
-        ${lines.length > 1 &&
-        lines.map(
-          ({ label }, index) => html`<span><i style=${{ background: `var(--series-${index % COLOURS})` }} />${label}${isHovered && ` ${valueOf(index)}`}</span>`,
-        )}
+        ${
+          lines.length > 1 &&
+          lines.map(
+            ({ label }, index) =>
+              html`<span
+                ><i
+                  style=${{ background: `var(--series-${index % COLOURS})` }}
+                />${label}${isHovered && ` ${valueOf(index)}`}</span
+              >`,
+          )
+        }
         <span class="x-label">${xLabel}${isHovered && ` ${formatX(data[0][hovered])}`}</span>
       </div>
     </figure>
@@ -110,7 +135,9 @@ export function LineChart({ title, lines, summary, xLabel, formatX = tickText, f
 
 /** Returns the steps for an axis of whole numbers, which must not get ticks between them. */
 function wholeSteps(values) {
-  return values.every(Number.isInteger) ? [...Array(16).keys()].flatMap((power) => [1, 2, 5].map((step) => step * 10 ** power)) : undefined;
+  return values.every(Number.isInteger)
+    ? [...Array(16).keys()].flatMap((power) => [1, 2, 5].map((step) => step * 10 ** power))
+    : undefined;
 }
 
 /** Says how values lie on an axis: as categories if any is text, and logarithmically if they span over 30 to 1. */
@@ -164,7 +191,9 @@ export function ScatterPlot({ points, xLabel, yLabel, bestId, onPick }) {
 
   function nearest(plot) {
     const { left, top } = plot.cursor;
-    const distances = plot.data[0].map((x, index) => Math.hypot(plot.valToPos(x, "x") - left, plot.valToPos(plot.data[1][index], "y") - top));
+    const distances = plot.data[0].map((x, index) =>
+      Math.hypot(plot.valToPos(x, "x") - left, plot.valToPos(plot.data[1][index], "y") - top),
+    );
     const least = Math.min(...distances);
     return left >= 0 && least < HOVER_PIXELS ? latest.current[distances.indexOf(least)]?.[0] : null;
   }
@@ -190,9 +219,17 @@ export function ScatterPlot({ points, xLabel, yLabel, bestId, onPick }) {
     <figure class="chart scatter ${hovered ? "pointing" : ""}">
       <figcaption>
         <span>${named(yLabel, up)}</span>
-        <strong>${hovered && `Job ${hovered[0]}: ${xLabel} ${shown(hovered[1])}, ${yLabel} ${shown(hovered[2])}`}</strong>
+        <strong
+          >${hovered && `Job ${hovered[0]}: ${xLabel} ${shown(hovered[1])}, ${yLabel} ${shown(hovered[2])}`}</strong
+        >
       </figcaption>
-      <div ref=${element} class="canvas" role="img" aria-label="Plot of ${yLabel} against ${xLabel}" onClick=${() => hovered && onPick(hovered[0])} />
+      <div
+        ref=${element}
+        class="canvas"
+        role="img"
+        aria-label="Plot of ${yLabel} against ${xLabel}"
+        onClick=${() => hovered && onPick(hovered[0])}
+      />
       <div class="legend">
         ${points.some(([id]) => id === bestId) && html`<span><i class="best" />Best job</span>`}
         <span class="x-label">${named(xLabel, across)}</span>

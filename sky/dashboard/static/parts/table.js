@@ -7,7 +7,9 @@ import { setParams } from "../router.js";
 /** A table that scrolls sideways must take the focus, or the keyboard could not scroll it. */
 export const Table = ({ label, className = "", children }) => html`
   <div class="table-frame" tabindex="0" role="group" aria-label="${label} table">
-    <table class=${className} aria-label=${label}>${children}</table>
+    <table class=${className} aria-label=${label}>
+      ${children}
+    </table>
   </div>
 `;
 
@@ -26,16 +28,20 @@ export function Pager({ page, pages, children }) {
   // A disabled button would lose the focus, so one that leads nowhere is only marked as such.
   const step = (label, to) => {
     const isOff = to < 1 || to > pages;
-    return html`<button aria-disabled=${isOff} onClick=${() => isOff || setParams({ page: to > 1 ? to : "" })}>${label}</button>`;
+    return html`<button aria-disabled=${isOff} onClick=${() => isOff || setParams({ page: to > 1 ? to : "" })}>
+      ${label}
+    </button>`;
   };
   return html`
     <footer class="pager">
       <span class="muted">${children}</span>
-      ${pages > 1 &&
-      html`<nav aria-label="Pages">
-        <span class="muted">Page ${count(page)} of ${count(pages)}</span>
-        ${step("Previous", page - 1)} ${step("Next", page + 1)}
-      </nav>`}
+      ${
+        pages > 1 &&
+        html`<nav aria-label="Pages">
+          <span class="muted">Page ${count(page)} of ${count(pages)}</span>
+          ${step("Previous", page - 1)} ${step("Next", page + 1)}
+        </nav>`
+      }
     </footer>
   `;
 }

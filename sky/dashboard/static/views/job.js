@@ -31,7 +31,8 @@ export function Job({ cluster, id, params }) {
   return html`
     <header class="page-head">
       <nav class="crumbs" aria-label="Breadcrumb">
-        <a href=${jobsLink()}>Jobs</a><a href=${jobsLink({ cluster })}>${sourceName(cluster)}</a>
+        <a href=${jobsLink()}>Jobs</a
+        ><a href=${jobsLink({ cluster })}>${sourceName(cluster)}</a>
         ${job?.group && html`<a href=${sweepLink(cluster, job.group)}>Sweep ${job.group}</a>`}<span>Job ${id}</span>
       </nav>
       <h1>${title}</h1>
@@ -39,23 +40,38 @@ export function Job({ cluster, id, params }) {
     </header>
     <${RequestError} error=${error} />
     ${!data && !error && html`<${Loading} what="the job" />`}
-    ${job?.reason && html`<${Notice} tone=${NOTICE_TONES[statusGroup(job.status)] ?? "info"} text=${sentence(job.reason)} />`}
+    ${
+      job?.reason &&
+      html`<${Notice} tone=${NOTICE_TONES[statusGroup(job.status)] ?? "info"} text=${sentence(job.reason)} />`
+    }
     ${Object.values(job?.alerts ?? {}).map((alert) => html`<${Notice} text=${sentence(alert)} />`)}
-    ${data &&
-    html`
-      <div class="columns">
-        <div class="stack">
-          <${Log} path=${path} streams=${data.streams} notes=${data.notes} status=${job.status} hosts=${isManaged ? [] : (job.hosts ?? [])} params=${params} />
-          <${Metrics} path=${path} status=${job.status} latest=${job.metrics ?? {}} />
-          ${!isManaged && html`<${Usage} usage=${job.usage} status=${job.status} />`}
-          ${!isManaged && job.started_at && html`<${Files} path=${path} job=${job} nodes=${data.nodes} params=${params} />`}
+    ${
+      data &&
+      html`
+        <div class="columns">
+          <div class="stack">
+            <${Log}
+              path=${path}
+              streams=${data.streams}
+              notes=${data.notes}
+              status=${job.status}
+              hosts=${isManaged ? [] : (job.hosts ?? [])}
+              params=${params}
+            />
+            <${Metrics} path=${path} status=${job.status} latest=${job.metrics ?? {}} />
+            ${!isManaged && html`<${Usage} usage=${job.usage} status=${job.status} />`}
+            ${
+              !isManaged && job.started_at &&
+              html`<${Files} path=${path} job=${job} nodes=${data.nodes} params=${params} />`
+            }
+          </div>
+          <div class="stack">
+            <${Record} cluster=${cluster} job=${job} isManaged=${isManaged} />
+            ${!isManaged && job.status === "RUNNING" && html`<${Ports} path=${path} />`}
+          </div>
         </div>
-        <div class="stack">
-          <${Record} cluster=${cluster} job=${job} isManaged=${isManaged} />
-          ${!isManaged && job.status === "RUNNING" && html`<${Ports} path=${path} />`}
-        </div>
-      </div>
-    `}
+      `
+    }
   `;
 }
 
@@ -63,33 +79,40 @@ function Actions({ cluster, job, data }) {
   const id = job.job_id;
   const isManaged = cluster === MANAGED;
   const target = { cluster, cluster_id: data.cluster_id, job_id: id };
-  const consequence = job.started_at ? "Its processes get TERM, and then KILL after their grace period." : "It leaves the queue without running.";
+  const consequence = job.started_at
+    ? "Its processes get TERM, and then KILL after their grace period."
+    : "It leaves the queue without running.";
   if (data.cluster_status === "ENDED") return null;
   return html`
     <div class="tools">
-      ${hasEnded(job.status) && !isManaged &&
-      html`<${ActionButton}
-        label="Rerun"
-        question="Run job ${id} again?"
-        consequence="A new job is queued, with the command and the code that this one had."
-        confirm="Rerun job"
-        isHarmless
-        secrets=${job.secret_names}
-        working="Queueing job ${id} again"
-        command="sky rerun ${cluster} ${id} --only"
-        request=${{ action: "rerun", ...target }}
-        linkTo=${(queued) => jobLink(cluster, queued)}
-      />`}
-      ${!hasEnded(job.status) &&
-      html`<${ActionButton}
-        label="Cancel job"
-        question="Cancel job ${id}?"
-        consequence=${isManaged ? `${consequence} Any cluster that was started for it is released.` : consequence}
-        confirm="Cancel job"
-        working="Cancelling job ${id}"
-        command=${isManaged ? `sky jobs cancel ${id}` : `sky cancel ${cluster} ${id}`}
-        request=${isManaged ? { action: "cancel-managed", job_id: id } : { action: "cancel", ...target }}
-      />`}
+      ${
+        hasEnded(job.status) &&
+        !isManaged &&
+        html`<${ActionButton}
+          label="Rerun"
+          question="Run job ${id} again?"
+          consequence="A new job is queued, with the command and the code that this one had."
+          confirm="Rerun job"
+          isHarmless
+          secrets=${job.secret_names}
+          working="Queueing job ${id} again"
+          command="sky rerun ${cluster} ${id} --only"
+          request=${{ action: "rerun", ...target }}
+          linkTo=${(queued) => jobLink(cluster, queued)}
+        />`
+      }
+      ${
+        !hasEnded(job.status) &&
+        html`<${ActionButton}
+          label="Cancel job"
+          question="Cancel job ${id}?"
+          consequence=${isManaged ? `${consequence} Any cluster that was started for it is released.` : consequence}
+          confirm="Cancel job"
+          working="Cancelling job ${id}"
+          command=${isManaged ? `sky jobs cancel ${id}` : `sky cancel ${cluster} ${id}`}
+          request=${isManaged ? { action: "cancel-managed", job_id: id } : { action: "cancel", ...target }}
+        />`
+      }
     </div>
   `;
 }

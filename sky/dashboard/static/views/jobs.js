@@ -3,7 +3,20 @@
 import { usePolling } from "../api.js";
 import { count, duration, plural, pointText, resources } from "../format.js";
 import { html } from "../html.js";
-import { ClusterSelect, Dash, Empty, Loading, Progress, RequestError, SearchBox, SourceProblems, Status, StatusFilter, When, useTitle } from "../parts/basics.js";
+import {
+  ClusterSelect,
+  Dash,
+  Empty,
+  Loading,
+  Progress,
+  RequestError,
+  SearchBox,
+  SourceProblems,
+  Status,
+  StatusFilter,
+  When,
+  useTitle,
+} from "../parts/basics.js";
 import { Pager, SortHeader, Table } from "../parts/table.js";
 import { MANAGED, jobLink, jobsLink, setParams, sweepLink, withQuery } from "../router.js";
 
@@ -18,52 +31,73 @@ export function Jobs({ params }) {
   return html`
     <header class="page-head"><h1>Jobs</h1></header>
     <div class="filters" role="search">
-      <${SearchBox} label="Search jobs" placeholder="Search by name, id, host, user or parameter" value=${params.q} onChange=${filterBy("q")} />
+      <${SearchBox}
+        label="Search jobs"
+        placeholder="Search by name, id, host, user or parameter"
+        value=${params.q}
+        onChange=${filterBy("q")}
+      />
       <${ClusterSelect} sources=${sources} value=${params.cluster} onChange=${filterBy("cluster")} />
       <label class="field">
-        <input type="checkbox" checked=${params.points === "true"} onChange=${(event) => filterBy("points")(event.target.checked || "")} />
+        <input
+          type="checkbox"
+          checked=${params.points === "true"}
+          onChange=${(event) => filterBy("points")(event.target.checked || "")}
+        />
         List every job of a sweep
       </label>
     </div>
     <${RequestError} error=${error} />
     ${!data && !error && html`<${Loading} what="jobs" />`}
-    ${data &&
-    html`
-      <${SourceProblems} sources=${inScope(data)} />
-      <div class="panel">
-        <${StatusFilter} counts=${data.jobs.counts} value=${params.status} onChange=${filterBy("status")} />
-        ${data.jobs.rows.length
-          ? html`
-              <${JobTable} rows=${data.jobs.rows} sort=${params.sort ?? "submitted"} order=${params.order ?? "descending"} />
-              <${Pager} page=${data.jobs.page} pages=${data.jobs.pages}>
-                ${plural(data.jobs.matching, "job")}${isLoading(data) && ` so far. Still fetching, of ${count(data.total)} in all…`}
-              <//>
-            `
-          : isLoading(data)
-            ? html`<${Loading} what="jobs" />`
-            : html`<${NoJobs} isFiltered=${params.q || params.status || params.cluster} />`}
-      </div>
-    `}
+    ${
+      data &&
+      html`
+        <${SourceProblems} sources=${inScope(data)} />
+        <div class="panel">
+          <${StatusFilter} counts=${data.jobs.counts} value=${params.status} onChange=${filterBy("status")} />
+          ${
+            data.jobs.rows.length
+              ? html`
+                  <${JobTable}
+                    rows=${data.jobs.rows}
+                    sort=${params.sort ?? "submitted"}
+                    order=${params.order ?? "descending"}
+                  />
+                  <${Pager} page=${data.jobs.page} pages=${data.jobs.pages}>
+                    ${plural(data.jobs.matching, "job")}${isLoading(data) && ` so far. Still fetching, of ${count(data.total)} in all…`}
+                  <//>
+                `
+              : isLoading(data)
+                ? html`<${Loading} what="jobs" />`
+                : html`<${NoJobs} isFiltered=${params.q || params.status || params.cluster} />`
+          }
+        </div>
+      `
+    }
   `;
 }
 
 const NoJobs = ({ isFiltered }) =>
   isFiltered
-    ? html`<${Empty} level="h2" title="No job matches">Try fewer words, or <a href=${jobsLink()}>clear the filters</a>.<//>`
+    ? html`<${Empty} level="h2" title="No job matches"
+        >Try fewer words, or <a href=${jobsLink()}>clear the filters</a>.<//
+      >`
     : html`<${Empty} level="h2" title="No jobs yet">
         Submit one from a terminal, and it appears here.
         <code class="block">sky launch -c mine --gpus 1 -- python train.py</code>
       <//>`;
 
 function JobTable({ rows, sort, order }) {
-  const header = (label, column, extra) => html`<${SortHeader} label=${label} column=${column} sort=${sort} order=${order} ...${extra} />`;
+  const header = (label, column, extra) =>
+    html`<${SortHeader} label=${label} column=${column} sort=${sort} order=${order} ...${extra} />`;
   return html`
     <${Table} label="Jobs" className="jobs">
       <thead>
         <tr>
           ${header("ID", "id", { className: "job-id" })} ${header("Name", "name")} ${header("Status", "status")}
-          ${header("Cluster", "cluster", { className: "wide" })} ${header("Resources", "resources", { className: "wide" })}
-          ${header("User", "user", { className: "wider" })} ${header("Submitted", "submitted", { className: "wide", first: "descending" })}
+          ${header("Cluster", "cluster", { className: "wide" })}
+          ${header("Resources", "resources", { className: "wide" })} ${header("User", "user", { className: "wider" })}
+          ${header("Submitted", "submitted", { className: "wide", first: "descending" })}
           ${header("Duration", "duration", { className: "number wide", first: "descending" })}
         </tr>
       </thead>
@@ -84,12 +118,21 @@ function Row({ row }) {
       <td class="name">
         <a href=${link}>${row.name ?? (row.counts ? `Sweep ${row.group}` : `Job ${row.job_id}`)}</a>
         ${row.counts && html`${" "}<span class="tag">sweep of ${count(size)}</span>`}
-        ${!row.counts && row.group && html`${" "}<a class="tag" href=${sweepLink(row.cluster, row.group)} title="Open its sweep">${pointText(row.point)}</a>`}
-        <span class="detail narrow">${cluster} · ${resources(row.resources)} · <${When} epoch=${row.submitted_at} /></span>
+        ${
+          !row.counts && row.group &&
+          html`${" "}<a class="tag" href=${sweepLink(row.cluster, row.group)} title="Open its sweep">
+            ${pointText(row.point)}
+          </a>`
+        }
+        <span class="detail narrow"
+          >${cluster} · ${resources(row.resources)} · <${When} epoch=${row.submitted_at}
+        /></span>
         ${row.reason && html`<span class="detail" title=${row.reason}>${row.reason}</span>`}
       </td>
       <td><${Status} status=${row.status} />${row.counts && html`<${Progress} counts=${row.counts} />`}</td>
-      <td class="wide">${cluster}${row.hosts.length > 0 && html`<span class="detail hosts">${row.hosts.join(", ")}</span>`}</td>
+      <td class="wide">
+        ${cluster}${row.hosts.length > 0 && html`<span class="detail hosts">${row.hosts.join(", ")}</span>`}
+      </td>
       <td class="wide">${resources(row.resources) || html`<${Dash} />`}</td>
       <td class="wider">${row.user || html`<${Dash} />`}</td>
       <td class="wide"><${When} epoch=${row.submitted_at} /></td>

@@ -63,7 +63,11 @@ function UnusedHosts({ clusterCount }) {
       <code>sky launch --infra ssh/${pool}</code>
     </li>
   `;
-  return html`<${Panel} title="Hosts in no cluster" className="unused"><ul class="rows">${data.map(row)}</ul><//>`;
+  return html`<${Panel} title="Hosts in no cluster" className="unused"
+    ><ul class="rows">
+      ${data.map(row)}
+    </ul><//
+  >`;
 }
 
 function Totals({ data }) {
@@ -73,13 +77,25 @@ function Totals({ data }) {
   const busy = on.filter((cluster) => cluster.running).length + data.held.length;
   const billed = data.costs.filter((cost) => cost.is_billed);
   const hasCells = states.length > 0 && states.length <= MOST_CELLS;
-  const others = [[having("free"), "free"], [having("taken"), "unavailable"], [having("unknown"), "not seen"]];
+  const others = [
+    [having("free"), "free"],
+    [having("taken"), "unavailable"],
+    [having("unknown"), "not seen"],
+  ];
   return html`
     <dl class="stats">
       <${Stat} label="GPUs in use" value=${count(having("held"))} unit="of ${count(states.length)}">
-        ${hasCells && html`<span class="cells" aria-hidden="true">${states.map((state) => html`<i class=${state} />`)}</span>`}
+        ${
+          hasCells &&
+          html`<span class="cells" aria-hidden="true">${states.map((state) => html`<i class=${state} />`)}</span>`
+        }
         <span class=${hasCells ? "unseen" : ""}>
-          ${others.filter(([number]) => number).map(([number, word]) => `${count(number)} ${word}`).join(", ") || (states.length ? "none free" : "no cluster has any")}
+          ${
+            others
+              .filter(([number]) => number)
+              .map(([number, word]) => `${count(number)} ${word}`)
+              .join(", ") || (states.length ? "none free" : "no cluster has any")
+          }
         </span>
       <//>
       <${Stat} label="Running" value=${count(data.running_jobs)} unit=${data.running_jobs === 1 ? "job" : "jobs"}>
@@ -128,13 +144,18 @@ function Waiting({ data }) {
 
 const Costs = ({ data }) => html`
   <${Panel} title="Cost" detail=${data.costs.length > 0 && "without disks and traffic"}>
-    ${!data.costs.length && html`<p class="panel-text muted">You have rented no machines, so nothing has been spent.</p>`}
+    ${
+      !data.costs.length &&
+      html`<p class="panel-text muted">You have rented no machines, so nothing has been spent.</p>`
+    }
     <ul class="rows">
       ${data.costs.map((cost) => {
         const price = cost.hourly_price === null ? "unknown price" : `${dollars(cost.hourly_price)} an hour`;
         return html`
           <li>
-            <p class="line"><strong>${cost.name}</strong> <strong>${cost.cost === null ? "unknown" : dollars(cost.cost)}</strong></p>
+            <p class="line">
+              <strong>${cost.name}</strong> <strong>${cost.cost === null ? "unknown" : dollars(cost.cost)}</strong>
+            </p>
             <p class="line muted">
               <span>${[cost.infra, cost.machine].filter(Boolean).join(" · ")}</span>
               <span class=${cost.is_billed ? "billed" : ""}>${cost.is_billed ? price : "not running"}</span>

@@ -3,11 +3,31 @@
 import { usePolling } from "../api.js";
 import { dateTime, duration, naturally, sentence, statusGroup } from "../format.js";
 import { html } from "../html.js";
-import { ClusterSelect, Empty, Loading, Notice, Panel, RequestError, Select, SourceProblems, useTitle } from "../parts/basics.js";
+import {
+  ClusterSelect,
+  Empty,
+  Loading,
+  Notice,
+  Panel,
+  RequestError,
+  Select,
+  SourceProblems,
+  useTitle,
+} from "../parts/basics.js";
 import { MANAGED, jobLink, setParams, withQuery } from "../router.js";
 
-const PERIODS = [["", "Fit the last day's jobs"], ["0.25", "15 minutes"], ["1", "1 hour"], ["6", "6 hours"], ["24", "24 hours"], ["168", "7 days"], ["720", "30 days"]];
-const TICK_SECONDS = [10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400, 172800, 604800, 2592000, 7776000];
+const PERIODS = [
+  ["", "Fit the last day's jobs"],
+  ["0.25", "15 minutes"],
+  ["1", "1 hour"],
+  ["6", "6 hours"],
+  ["24", "24 hours"],
+  ["168", "7 days"],
+  ["720", "30 days"],
+];
+const TICK_SECONDS = [
+  10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400, 172800, 604800, 2592000, 7776000,
+];
 const MOST_TICKS = 6;
 const MOST_LEVELS = 8;
 
@@ -22,22 +42,38 @@ export function Timeline({ params }) {
     </header>
     <div class="filters">
       <${ClusterSelect} sources=${sources} value=${params.cluster} onChange=${(cluster) => setParams({ cluster })} />
-      <${Select} label="Period" value=${params.hours ?? ""} options=${PERIODS} onChange=${(hours) => setParams({ hours })} />
+      <${Select}
+        label="Period"
+        value=${params.hours ?? ""}
+        options=${PERIODS}
+        onChange=${(hours) => setParams({ hours })}
+      />
       <ul class="key" aria-label="Colours">
-        ${["running", "succeeded", "failed", "cancelled"].map((group) => html`<li class=${group}>${sentence(group)}</li>`)}
+        ${["running", "succeeded", "failed", "cancelled"].map(
+          (group) => html`<li class=${group}>${sentence(group)}</li>`,
+        )}
       </ul>
     </div>
     <${RequestError} error=${error} />
     ${!error && (!data || (data.is_loading && !data.clusters.length)) && html`<${Loading} what="the timeline" />`}
-    ${data &&
-    html`
-      <${SourceProblems} sources=${sources.filter(({ name }) => !params.cluster || name === params.cluster)} />
-      <div class="stack">
-        ${data.clusters.map((one) => html`<${ClusterLanes} key=${one.cluster} ...${one} start=${data.start} end=${data.end} />`)}
-        ${!data.clusters.length && !data.is_loading &&
-        html`<div class="panel"><${Empty} level="h2" title="No job ran in this period">Choose a longer period, or another cluster.<//></div>`}
-      </div>
-    `}
+    ${
+      data &&
+      html`
+        <${SourceProblems} sources=${sources.filter(({ name }) => !params.cluster || name === params.cluster)} />
+        <div class="stack">
+          ${data.clusters.map(
+            (one) => html`<${ClusterLanes} key=${one.cluster} ...${one} start=${data.start} end=${data.end} />`,
+          )}
+          ${
+            !data.clusters.length &&
+            !data.is_loading &&
+            html`<div class="panel">
+              <${Empty} level="h2" title="No job ran in this period">Choose a longer period, or another cluster.<//>
+            </div>`
+          }
+        </div>
+      `
+    }
   `;
 }
 
@@ -45,7 +81,10 @@ export function Timeline({ params }) {
 function ticks(start, end) {
   const step = TICK_SECONDS.find((seconds) => (end - start) / seconds <= MOST_TICKS) ?? TICK_SECONDS.at(-1);
   const zone = new Date(end * 1000).getTimezoneOffset() * 60;
-  const style = step >= 86400 ? { month: "short", day: "numeric" } : { timeStyle: step < 60 ? "medium" : "short", hourCycle: "h23" };
+  const style =
+    step >= 86400
+      ? { month: "short", day: "numeric" }
+      : { timeStyle: step < 60 ? "medium" : "short", hourCycle: "h23" };
   const found = [];
   for (let at = Math.ceil((start - zone) / step) * step + zone; at < end; at += step) {
     found.push({ at, label: new Date(at * 1000).toLocaleString([], style) });
@@ -58,15 +97,25 @@ function ClusterLanes({ cluster, lanes, cut_before, start, end }) {
   const marks = ticks(start, end).filter(({ at }) => percent(at) > 4 && percent(at) < 92);
   return html`
     <${Panel} title=${cluster} className="timeline">
-      ${cut_before && html`<${Notice} tone="info" text="Only the latest jobs are drawn. Those that ended before ${dateTime(cut_before)} are left out." />`}
+      ${
+        cut_before &&
+        html`<${Notice}
+          tone="info"
+          text="Only the latest jobs are drawn. Those that ended before ${dateTime(cut_before)} are left out."
+        />`
+      }
       <div class="lanes">
         <div class="ticks" aria-hidden="true">
-          ${marks.map(({ at, label }) => html`<span key=${at} style=${{ left: `${percent(at)}%` }}><span>${label}</span></span>`)}
+          ${marks.map(
+            ({ at, label }) => html`<span key=${at} style=${{ left: `${percent(at)}%` }}><span>${label}</span></span>`,
+          )}
           <span class="now"><span>now</span></span>
         </div>
         ${lanes
           .toSorted((a, b) => naturally(a.label, b.label))
-          .map((lane) => html`<${Lane} key=${lane.label} lane=${lane} cluster=${cluster} percent=${percent} end=${end} />`)}
+          .map(
+            (lane) => html`<${Lane} key=${lane.label} lane=${lane} cluster=${cluster} percent=${percent} end=${end} />`,
+          )}
       </div>
     <//>
   `;
@@ -93,7 +142,8 @@ function Lane({ lane, cluster, percent, end }) {
         ${lane.spans.map((span, index) => {
           const [left, right] = [percent(span.start), percent(span.end ?? end)];
           const title = `Job ${span.job_id}${span.name ? ` (${span.name})` : ""}`;
-          const label = `${title}, ${span.status}, for ${duration((span.end ?? end) - span.start)} from ${dateTime(span.start)}`;
+          const length = duration((span.end ?? end) - span.start);
+          const label = `${title}, ${span.status}, for ${length} from ${dateTime(span.start)}`;
           return html`<a
             key="${span.job_id} ${span.start}"
             class="span ${statusGroup(span.status)}"

@@ -13,26 +13,46 @@ export function Files({ path, job, nodes, params }) {
   const ids = Object.keys(nodes);
   const node = params.node ?? ids.find((id) => nodes[id] === job.hosts?.[0]) ?? ids[0];
   const folder = params.folder ?? "";
-  // A listing counts as activity and would put off autostop, so the page asks again only when the job's status changes.
+  // A listing counts as activity and would put off autostop, so it is repeated only while the job runs.
   const query = ids.length ? withQuery(`${path}/files`, { node, path: folder }) : null;
-  const { data, error } = usePolling(query, () => null, { dependencies: [job.status] });
+  const { data, error } = usePolling(query, () => (job.status === "RUNNING" ? 8000 : null), { dependencies: [job.status] });
   if (!ids.length) {
-    return html`<${Panel} title="Files"><p class="panel-text muted">The cluster's machines are gone or stopped, so their files cannot be read.</p><//>`;
+    return html`<${Panel} title="Files"
+      ><p class="panel-text muted">The cluster's machines are gone or stopped, so their files cannot be read.</p><//
+    >`;
   }
   const parts = folder.split("/").filter(Boolean);
   const tools = html`
-    ${ids.length > 1 && html`<${Select} label="Host" value=${node} options=${Object.entries(nodes)} onChange=${(chosen) => setParams({ node: chosen })} />`}
+    ${
+      ids.length > 1 &&
+      html`<${Select}
+        label="Host"
+        value=${node}
+        options=${Object.entries(nodes)}
+        onChange=${(chosen) => setParams({ node: chosen })}
+      />`
+    }
     <button onClick=${refreshAll} aria-label="Refresh the files">Refresh</button>
   `;
   return html`
     <${Panel} title="Files" tools=${tools} className="files">
       <nav class="crumbs" aria-label="Folder">
         <a href=${linkWith({ folder: "" })}>Work folder</a>
-        ${parts.map((part, index) => html`<a href=${linkWith({ folder: parts.slice(0, index + 1).join("/") })}>${readable(part)}</a>`)}
+        ${parts.map(
+          (part, index) =>
+            html`<a href=${linkWith({ folder: parts.slice(0, index + 1).join("/") })}>${readable(part)}</a>`,
+        )}
       </nav>
       <${RequestError} error=${error} />
       ${!data && !error && html`<${Loading} what="files" />`}
-      ${data && !error && html`<${Listing} listing=${data} job=${job} linkTo=${(entry) => directLink(`${path}/files/download`, { node, path: entry.path })} />`}
+      ${
+        data && !error &&
+        html`<${Listing}
+          listing=${data}
+          job=${job}
+          linkTo=${(entry) => directLink(`${path}/files/download`, { node, path: entry.path })}
+        />`
+      }
     <//>
   `;
 }
@@ -45,24 +65,40 @@ function Listing({ listing, job, linkTo }) {
   return html`
     <${Table} label="Files">
       <thead>
-        <tr><th scope="col">Name</th><th scope="col" class="number">Size</th><th scope="col" class="wide">Changed</th><th scope="col"><span class="unseen">Download</span></th></tr>
+        <tr>
+          <th scope="col">Name</th>
+          <th scope="col" class="number">Size</th>
+          <th scope="col" class="wide">Changed</th>
+          <th scope="col"><span class="unseen">Download</span></th>
+        </tr>
       </thead>
       <tbody>
         ${entries.map(
           (entry) => html`
             <tr key=${entry.path}>
               <td class="name">
-                ${entry.is_folder ? html`<a href=${linkWith({ folder: entry.path })}>${entry.name}/</a>` : html`<a href=${linkTo(entry)} download>${entry.name}</a>`}
+                ${entry.is_folder ? html`<a href=${linkWith({ folder: entry.path })}>
+                  ${entry.name}/</a>` : html`<a href=${linkTo(entry)} download>${entry.name}
+                </a>`}
                 ${isRecent(entry) && html`${" "}<span class="tag">changed during this job</span>`}
               </td>
               <td class="number">${entry.is_folder ? html`<${Dash} />` : bytes(entry.size)}</td>
               <td class="wide"><${When} epoch=${entry.modified_at} /></td>
-              <td class="number"><a href=${linkTo(entry)} download aria-label="Download ${entry.name}">Download${entry.is_folder && " .tar"}</a></td>
+              <td class="number">
+                <a href=${linkTo(entry)} download aria-label="Download ${entry.name}"
+                  >Download${entry.is_folder && " .tar"}</a
+                >
+              </td>
             </tr>
           `,
         )}
       </tbody>
     <//>
-    ${listing.left_out > 0 && html`<p class="panel-text muted">${count(listing.left_out)} older entries are not listed. <code>sky cp</code> fetches them all.</p>`}
+    ${
+      listing.left_out > 0 &&
+      html`<p class="panel-text muted">
+        ${count(listing.left_out)} older entries are not listed. <code>sky cp</code> fetches them all.
+      </p>`
+    }
   `;
 }

@@ -1,4 +1,4 @@
-// One stream of a job's output. It holds a window of lines, which follows the end or moves by pages in either direction.
+// One stream of a job's output. It holds a window of lines, which follows the end or moves by pages.
 
 import { Component } from "preact";
 import { useEffect, useLayoutEffect, useRef, useState } from "preact/hooks";
@@ -32,8 +32,12 @@ class Line extends Component {
     const span = ({ text: content, color, background, styles = [] }) =>
       color === undefined && background === undefined && !styles.length
         ? highlighted(content, text)
-        : html`<span class=${styles.join(" ")} style=${{ color: colour(color), background: colour(background) }}>${highlighted(content, text)}</span>`;
-    return html`<div class=${isTarget ? "log-line target" : "log-line"} data-offset=${line.offset}>${line.spans.map(span)}</div>`;
+        : html`<span class=${styles.join(" ")} style=${{ color: colour(color), background: colour(background) }}
+            >${highlighted(content, text)}</span
+          >`;
+    return html`<div class=${isTarget ? "log-line target" : "log-line"} data-offset=${line.offset}>
+      ${line.spans.map(span)}
+    </div>`;
   }
 }
 
@@ -52,7 +56,12 @@ function withLater(shown, page) {
   const kept = shown.lines.slice(0, shown.settled);
   const dropped = Math.max(0, kept.length - countThatFit(kept.toReversed(), MOST_ROWS - rowsOf(page.lines)));
   const lines = [...kept.slice(dropped), ...page.lines];
-  return { ...page, lines, start: dropped ? lines[0].offset : shown.start, settled: kept.length - dropped + page.settled };
+  return {
+    ...page,
+    lines,
+    start: dropped ? lines[0].offset : shown.start,
+    settled: kept.length - dropped + page.settled,
+  };
 }
 
 function withEarlier(shown, page) {
@@ -106,14 +115,18 @@ export function LogPane({ path, stream, isOneOfMany, openAt, text }) {
   /** Keeps the first visible line where it is, while lines are added or dropped around it. */
   function inPlace() {
     const { scrollTop, children } = scroller.current;
-    const anchor = [...children].find((child) => child.dataset.offset && child.offsetTop + child.offsetHeight > scrollTop);
+    const anchor = [...children].find(
+      (child) => child.dataset.offset && child.offsetTop + child.offsetHeight > scrollTop,
+    );
     const distance = anchor && anchor.offsetTop - scrollTop;
     return () => anchor?.isConnected && (scroller.current.scrollTop = anchor.offsetTop - distance);
   }
 
   const loadEnd = () => load((signal) => page({ end: stream.size }, signal), toBottom);
-  const loadEarlier = () => load(async (signal) => withEarlier(shown, await page({ end: shown.start }, signal)), inPlace);
-  const loadLater = (scroll) => load(async (signal) => withLater(shown, await page({ start: shown.resume }, signal)), scroll);
+  const loadEarlier = () =>
+    load(async (signal) => withEarlier(shown, await page({ end: shown.start }, signal)), inPlace);
+  const loadLater = (scroll) =>
+    load(async (signal) => withLater(shown, await page({ start: shown.resume }, signal)), scroll);
   const loadAround = (offset) =>
     load(async (signal) => {
       const after = await page({ start: offset }, signal);
@@ -186,17 +199,47 @@ export function LogPane({ path, stream, isOneOfMany, openAt, text }) {
         <strong>${stream.label}</strong>
         <span class="muted">${bytes(stream.size)}</span>
         <div class="tools">
-          <label class="field"><input type="checkbox" checked=${isFollowing} onChange=${(event) => follow(event.target.checked)} />Follow</label>
+          <label class="field"
+            ><input
+              type="checkbox"
+              checked=${isFollowing}
+              onChange=${(event) => follow(event.target.checked)}
+            />Follow</label
+          >
           <button class="quiet small" onClick=${goToStart}>Go to start</button>
-          <a href=${directLink(`${path}/log/download`, { stream: stream.name })} download aria-label="Download the log of ${stream.label}">Download</a>
+          <a
+            href=${directLink(`${path}/log/download`, { stream: stream.name })}
+            download
+            aria-label="Download the log of ${stream.label}"
+            >Download</a
+          >
         </div>
       </div>
       <${RequestError} error=${error} />
-      <div ref=${scroller} class="terminal" role="log" aria-live="off" aria-label="Output of ${stream.label}" tabindex="0" onScroll=${onScroll}>
-        ${shown?.start > 0 && html`<button class="more" onClick=${loadEarlier}>Show earlier lines (${bytes(shown.start)})</button>`}
-        ${shown?.lines.map((line) => html`<${Line} key=${line.offset} line=${line} text=${text} isTarget=${line === target} />`)}
-        ${shown && !isFollowing && shown.end < stream.size &&
-        html`<button class="more" onClick=${() => loadLater(inPlace)}>Show later lines (${bytes(stream.size - shown.end)})</button>`}
+      <div
+        ref=${scroller}
+        class="terminal"
+        role="log"
+        aria-live="off"
+        aria-label="Output of ${stream.label}"
+        tabindex="0"
+        onScroll=${onScroll}
+      >
+        ${
+          shown?.start > 0 &&
+          html`<button class="more" onClick=${loadEarlier}>Show earlier lines (${bytes(shown.start)})</button>`
+        }
+        ${shown?.lines.map(
+          (line) => html`<${Line} key=${line.offset} line=${line} text=${text} isTarget=${line === target} />`,
+        )}
+        ${
+          shown &&
+          !isFollowing &&
+          shown.end < stream.size &&
+          html`<button class="more" onClick=${() => loadLater(inPlace)}>
+            Show later lines (${bytes(stream.size - shown.end)})
+          </button>`
+        }
         ${shown && !stream.size && html`<div class="log-line dim">No output.</div>`}
       </div>
     </div>

@@ -21,7 +21,9 @@ function describe(sizes, hosts) {
   return streams.map((stream) => {
     const { attempt, rank } = stream;
     const host = attempt === last && hosts[rank] ? ` on ${hosts[rank]}` : "";
-    const label = attempt ? `${last > 1 ? `Attempt ${attempt}, rank` : "Rank"} ${rank}${host}` : `Setup on node ${rank}`;
+    const label = attempt
+      ? `${last > 1 ? `Attempt ${attempt}, rank` : "Rank"} ${rank}${host}`
+      : `Setup on node ${rank}`;
     return { ...stream, label, isLast: attempt === last };
   });
 }
@@ -34,28 +36,54 @@ export function Log({ path, streams: sizes, notes, status, hosts, params }) {
   const [atStream, atOffset] = params.at?.split(":") ?? [];
   const opened = scope.filter(({ name }) => name === atStream);
   const shown = scope.length > MOST_PANES && opened.length ? opened : scope.slice(0, MOST_PANES);
-  const options = [["", latest.length > 1 ? "All ranks" : "Latest"], ...streams.map(({ name, label }) => [name, label])];
+  const options = [
+    ["", latest.length > 1 ? "All ranks" : "Latest"],
+    ...streams.map(({ name, label }) => [name, label]),
+  ];
   const tools = html`
-    ${streams.length > 1 && html`<${Select} label="Show" value=${chosen[0]?.name ?? ""} options=${options} onChange=${(stream) => setParams({ stream, at: "" })} />`}
-    ${streams.length > 0 && html`<${SearchBox} label="Search the log" value=${params.find} onChange=${(find) => setParams({ find, at: "" })} />`}
+    ${
+      streams.length > 1 &&
+      html`<${Select}
+        label="Show"
+        value=${chosen[0]?.name ?? ""}
+        options=${options}
+        onChange=${(stream) => setParams({ stream, at: "" })}
+      />`
+    }
+    ${
+      streams.length > 0 &&
+      html`<${SearchBox}
+        label="Search the log"
+        value=${params.find}
+        onChange=${(find) => setParams({ find, at: "" })}
+      />`
+    }
   `;
   return html`
     <${Panel} title="Log" tools=${tools} className="log">
       ${notes.map((note) => html`<${Notice} key=${note} tone="info" text=${note} />`)}
       ${params.find && html`<${Matches} path=${path} streams=${scope} text=${params.find} at=${params.at} />`}
       ${shown.map(
-        (stream) => html`<${LogPane}
-          key=${stream.name}
-          path=${path}
-          stream=${stream}
-          isOneOfMany=${shown.length > 1}
-          openAt=${stream.name === atStream ? Number(atOffset) || 0 : null}
-          text=${params.find}
-        />`,
+        (stream) =>
+          html`<${LogPane}
+            key=${stream.name}
+            path=${path}
+            stream=${stream}
+            isOneOfMany=${shown.length > 1}
+            openAt=${stream.name === atStream ? Number(atOffset) || 0 : null}
+            text=${params.find}
+          />`,
       )}
-      ${scope.length > shown.length && html`<p class="panel-text muted">${count(scope.length - shown.length)} more ranks are in the list above.</p>`}
-      ${!streams.length &&
-      html`<${Empty} title="No output">${hasEnded(status) ? "The job printed nothing, or its log was not kept." : "It appears here as soon as the job prints."}<//>`}
+      ${
+        scope.length > shown.length &&
+        html`<p class="panel-text muted">${count(scope.length - shown.length)} more ranks are in the list above.</p>`
+      }
+      ${
+        !streams.length &&
+        html`<${Empty} title="No output"
+          >${hasEnded(status) ? "The job printed nothing, or its log was not kept." : "It appears here as soon as the job prints."}<//
+        >`
+      }
     <//>
   `;
 }
@@ -70,8 +98,10 @@ function useSearch(path, streams, text, round) {
       let left = streams.reduce((sum, { size }) => sum + size, 0);
       setState({ matches, left });
       for (const stream of streams) {
-        for (let start = 0; start !== null && matches.length <= MOST_MATCHES; ) {
-          const found = await request(withQuery(`${path}/log/search`, { stream: stream.name, text, start }), { signal: controller.signal });
+        for (let start = 0; start !== null && matches.length <= MOST_MATCHES;) {
+          const found = await request(withQuery(`${path}/log/search`, { stream: stream.name, text, start }), {
+            signal: controller.signal,
+          });
           matches = [...matches, ...found.matches.map(([offset, line]) => ({ stream, offset, line }))];
           start = found.resume;
           setState({ matches, left: Math.max(1, left - (start ?? stream.size)) });

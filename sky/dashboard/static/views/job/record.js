@@ -7,14 +7,21 @@ import { jobLink } from "../../router.js";
 
 const code = (text) => text && html`<pre>${text}</pre>`;
 const lines = (items) => items?.length > 0 && items.map((item) => html`<div>${item}</div>`);
-const elapsed = ({ started_at, ended_at }) => started_at && duration(ended_at ? ended_at - started_at : since(started_at));
+const elapsed = ({ started_at, ended_at }) =>
+  started_at && duration(ended_at ? ended_at - started_at : since(started_at));
 
 export function Record({ cluster, job, isManaged }) {
   const fields = (isManaged ? managedFields(job) : clusterFields(cluster, job)).filter(([, value]) => value);
   return html`
     <${Panel} title="Record">
       <dl class="record">
-        ${fields.map(([label, value]) => html`<div key=${label} class=${value.type === "pre" ? "whole" : ""}><dt>${label}</dt><dd>${value}</dd></div>`)}
+        ${fields.map(
+          ([label, value]) =>
+            html`<div key=${label} class=${value.type === "pre" ? "whole" : ""}>
+              <dt>${label}</dt>
+              <dd>${value}</dd>
+            </div>`,
+        )}
       </dl>
     <//>
   `;
@@ -31,7 +38,8 @@ const timeFields = (job) => [
 function clusterFields(cluster, job) {
   const variables = Object.entries(job.envs ?? job.point).map(([name, value]) => `${name}=${value}`);
   const links = (ids) => ids?.length > 0 && ids.map((id) => html`<a href=${jobLink(cluster, id)}>Job ${id}</a>${" "}`);
-  const attempt = (one) => `${one.number}. On ${one.hosts.join(", ")}, ${elapsed(one) || "0s"}: ${one.reason ?? (one.ended_at ? "succeeded" : "running")}`;
+  const attempt = (one) =>
+    `${one.number}. On ${one.hosts.join(", ")}, ${elapsed(one) || "0s"}: ${one.reason ?? (one.ended_at ? "succeeded" : "running")}`;
   const onEnd = job.on_end_result;
   return [
     ["Command", code(job.command)],
@@ -42,7 +50,11 @@ function clusterFields(cluster, job) {
     ["Hosts", job.hosts?.join(", ")],
     ["GPUs", lines(job.gpus)],
     ["Image", job.image],
-    ["Git commit", job.git_commit && html`<code title=${job.git_commit}>${job.git_commit.slice(0, 12)}</code>${job.git_dirty && " with changes"}`],
+    [
+      "Git commit",
+      job.git_commit &&
+        html`<code title=${job.git_commit}>${job.git_commit.slice(0, 12)}</code>${job.git_dirty && " with changes"}`,
+    ],
     ["User", job.user],
     ["After", links(job.after)],
     ["After any", links(job.after_any)],

@@ -24,6 +24,7 @@ export function gpuCounts(hosts) {
 export function Cluster({ cluster }) {
   const { id, info, hosts, problem } = cluster;
   const target = { cluster: info.name, cluster_id: id };
+  const names = [info.name, ...(cluster.companions ?? [])].join(" and ");
   const facts = [
     info.infra,
     info.machine,
@@ -31,31 +32,38 @@ export function Cluster({ cluster }) {
     info.autostop_minutes !== null && `${info.autodown ? "ends" : "stops"} after ${info.autostop_minutes} idle min`,
     info.ends_at && `${duration(-since(info.ends_at))} left`,
   ];
-  const running = cluster.running ? `Its ${plural(cluster.running, "running job")} will be cancelled.` : "Any running jobs will be cancelled.";
+  const running = cluster.running
+    ? `Its ${plural(cluster.running, "running job")} will be cancelled.`
+    : "Any running jobs will be cancelled.";
   const isSilent = problem && info.status === "UP";
   const lastSeen = cluster.heard_at ? ` It was last seen ${ago(cluster.heard_at)}.` : "";
   return html`
     <section class="panel cluster" aria-label="Cluster ${info.name}">
       <header>
         <h2><a href=${jobsLink({ cluster: info.name })} title="Show its jobs">${info.name}</a></h2>
-        <${Status} status=${isSilent ? "UNREACHABLE" : info.status} tone=${(!isSilent && CLUSTER_TONES[info.status]) || "failed"} />
+        <${Status}
+          status=${isSilent ? "UNREACHABLE" : info.status}
+          tone=${(!isSilent && CLUSTER_TONES[info.status]) || "failed"}
+        />
         <span class="muted">${facts.filter(Boolean).join(" · ")}</span>
         <div class="tools">
-          ${info.status !== "STOPPED" &&
-          html`<${ActionButton}
-            label="Stop"
-            name="Stop ${info.name}"
-            question="Stop ${info.name}?"
-            consequence=${`${running} Its files, history and waiting jobs stay for \`sky start\`.`}
-            confirm="Stop cluster"
-            working="Stopping ${info.name}"
-            command="sky stop ${info.name}"
-            request=${{ action: "stop", ...target }}
-          />`}
+          ${
+            info.status !== "STOPPED" &&
+            html`<${ActionButton}
+              label="Stop"
+              name="Stop ${info.name}"
+              question="Stop ${names}?"
+              consequence=${`${running} Its files, history and waiting jobs stay for \`sky start\`.`}
+              confirm="Stop cluster"
+              working="Stopping ${info.name}"
+              command="sky stop ${info.name}"
+              request=${{ action: "stop", ...target }}
+            />`
+          }
           <${ActionButton}
             label="Down"
             name="Down ${info.name}"
-            question="Take ${info.name} down?"
+            question="Take ${names} down?"
             consequence=${`The cluster ends for good, and all its jobs are cancelled. Their records and logs are kept. ${
               cluster.is_ephemeral ? "Its disks are deleted, with any results on them." : "Results stay on its hosts."
             }`}
@@ -67,11 +75,18 @@ export function Cluster({ cluster }) {
         </div>
       </header>
       ${problem && html`<${Notice} tone="bad" text=${problem + lastSeen} />`}
-      ${cluster.is_stopping && html`<${Notice} tone="info" text="It is being stopped or taken down. If that was interrupted, do it again." />`}
+      ${
+        cluster.is_stopping &&
+        html`<${Notice} tone="info" text="It is being stopped or taken down. If that was interrupted, do it again." />`
+      }
       ${info.reason && info.status !== "UP" && html`<${Notice} tone="info" text=${sentence(info.reason)} />`}
-      ${info.status === "STOPPED"
-        ? html`<p class="panel-text muted">${stoppedText(cluster)} <code>sky start ${info.name}</code> starts it again.</p>`
-        : hosts.map((host, index) => html`<${Host} key=${index} host=${host} cluster=${cluster} target=${target} />`)}
+      ${
+        info.status === "STOPPED"
+          ? html`<p class="panel-text muted">
+              ${stoppedText(cluster)} <code>sky start ${info.name}</code> starts it again.
+            </p>`
+          : hosts.map((host, index) => html`<${Host} key=${index} host=${host} cluster=${cluster} target=${target} />`)
+      }
       ${cluster.users.length > 1 && html`<${People} users=${cluster.users} />`}
     </section>
   `;
@@ -100,7 +115,9 @@ function Host({ host, cluster, target }) {
   const pool = cluster.info.infra.split("/")[1];
   const verb = host.state === "drained" ? "resume" : "drain";
   const consequences = {
-    drain: "Its running jobs finish, and no others start there until you resume it. This holds for each of your clusters on the pool.",
+    drain:
+      "Its running jobs finish, and no others start there until you resume it. " +
+      "This holds for each of your clusters on the pool.",
     resume: "Jobs can start there again.",
   };
   return html`
@@ -109,37 +126,49 @@ function Host({ host, cluster, target }) {
         <h3>${host.name}</h3>
         ${host.problem && html`<${Status} status="DOWN" tone="failed" />`}
         ${host.state !== "active" && html`<${Status} status=${host.state.toUpperCase()} tone="waiting" />`}
-        ${host.cpus > 0 && html`<span class="muted">${plural(host.cpus, "CPU")} · ${Math.round(host.memory_gib)} GiB${host.gpus.length ? "" : " · no GPUs"}</span>`}
-        ${host.pool_name && pool &&
-        html`<${ActionButton}
-          className="quiet small"
-          label=${sentence(verb)}
-          name="${sentence(verb)} ${host.name}"
-          question="${sentence(verb)} ${host.name}?"
-          consequence=${consequences[verb]}
-          confirm="${sentence(verb)} host"
-          isHarmless
-          working="${verb === "drain" ? "Draining" : "Resuming"} ${host.name}"
-          command="sky hosts ${verb} ${pool} ${host.pool_name}"
-          request=${{ action: verb, host: host.pool_name, ...target }}
-        />`}
+        ${
+          host.cpus > 0 &&
+          html`<span class="muted">${plural(host.cpus, "CPU")} · ${Math.round(host.memory_gib)} GiB${host.gpus.length ? "" : " · no GPUs"}</span>`
+        }
+        ${
+          host.pool_name &&
+          pool &&
+          html`<${ActionButton}
+            className="quiet small"
+            label=${sentence(verb)}
+            name="${sentence(verb)} ${host.name}"
+            question="${sentence(verb)} ${host.name}?"
+            consequence=${consequences[verb]}
+            confirm="${sentence(verb)} host"
+            isHarmless
+            working="${verb === "drain" ? "Draining" : "Resuming"} ${host.name}"
+            command="sky hosts ${verb} ${pool} ${host.pool_name}"
+            request=${{ action: verb, host: host.pool_name, ...target }}
+          />`
+        }
       </header>
       ${host.problem && html`<p class="problem"><${Message} text=${sentence(host.problem)} /></p>`}
-      ${host.gpus.length > 0 &&
-      html`<ul class="gpus" aria-label="GPUs of ${host.name}">
-        ${host.gpus.map((gpu, index) => html`<${Gpu} key=${index} gpu=${gpu} isLoading=${cluster.is_loading} />`)}
-      </ul>`}
+      ${
+        host.gpus.length > 0 &&
+        html`<ul class="gpus" aria-label="GPUs of ${host.name}">
+          ${host.gpus.map((gpu, index) => html`<${Gpu} key=${index} gpu=${gpu} isLoading=${cluster.is_loading} />`)}
+        </ul>`
+      }
     </section>
   `;
 }
 
 function Meter({ label, value, max, text }) {
   const isKnown = value !== null && max > 0;
+  const reading = { "aria-valuenow": value, "aria-valuemax": max, "aria-valuetext": text };
   return html`
     <div class="meter">
       <span class="muted">${label}</span>
       <span class="reading">${isKnown ? text : "–"}</span>
-      <span class="track" ...${isKnown && { role: "meter", "aria-label": label, "aria-valuenow": value, "aria-valuemax": max, "aria-valuetext": text }}>
+      <span
+        class="track"
+        ...${isKnown && { role: "meter", "aria-label": label, ...reading }}
+      >
         <span style=${{ width: `${isKnown ? Math.min(100, (100 * value) / max) : 0}%` }} />
       </span>
     </div>
@@ -152,22 +181,33 @@ function Gpu({ gpu, isLoading }) {
   const vacancy = { free: "Free", unknown: isLoading ? "Asking…" : "Not seen" }[state];
   return html`
     <li class="gpu ${state}">
-      <p class="gpu-name"><strong>${gpu.type}</strong> <span class="muted" title=${gpu.device}>GPU ${gpu.device.slice(0, 8)}</span></p>
+      <p class="gpu-name">
+        <strong>${gpu.type}</strong> <span class="muted" title=${gpu.device}>GPU ${gpu.device.slice(0, 8)}</span>
+      </p>
       <${Meter} label="Load" value=${gpu.utilization} max=${100} text="${gpu.utilization}%" />
       <${Meter} label="Memory" value=${gpu.memory_used_mib} max=${gpu.memory_mib} text=${used} />
       ${gpu.holders.map((holder) => html`<${Holder} key="${holder.cluster} ${holder.job_id}" holder=${holder} />`)}
-      ${gpu.other && html`<p class="other">${sentence(gpu.other)}</p>`} ${vacancy && html`<p class="vacancy">${vacancy}</p>`}
+      ${gpu.other && html`<p class="other">${sentence(gpu.other)}</p>`}
+      ${vacancy && html`<p class="vacancy">${vacancy}</p>`}
     </li>
   `;
 }
 
 function Holder({ holder }) {
-  const details = [holder.user, holder.share < 1 && `${Math.round(holder.share * 100)}%`, holder.preemptible && "preemptible"];
+  const details = [
+    holder.user,
+    holder.share < 1 && `${Math.round(holder.share * 100)}%`,
+    holder.preemptible && "preemptible",
+  ];
   return html`
     <p class="holder">
-      ${holder.is_outside
-        ? html`<span>Job ${holder.job_id} in ${holder.cluster}</span>`
-        : html`<a href=${jobLink(holder.cluster, holder.job_id)} title=${holder.name}><span class="id">#${holder.job_id}</span> ${holder.name ?? "Job"}</a>`}
+      ${
+        holder.is_outside
+          ? html`<span>Job ${holder.job_id} in ${holder.cluster}</span>`
+          : html`<a href=${jobLink(holder.cluster, holder.job_id)} title=${holder.name}
+              ><span class="id">#${holder.job_id}</span> ${holder.name ?? "Job"}</a
+            >`
+      }
       ${" "}<span class="muted">${details.filter(Boolean).join(" · ")}</span>
     </p>
     ${holder.alerts.map((alert) => html`<p class="alert">${sentence(alert)}</p>`)}
