@@ -57,7 +57,7 @@ class Source(NamedTuple):
     jobs: Iterable[AnyJob]
 
 
-class Row(NamedTuple):
+class Row(Struct, gc=False):
     source: str
     jobs: Sequence[AnyJob]  # A folded sweep has several.
 
@@ -139,16 +139,16 @@ def search(sources: Iterable[Source], query: JobQuery) -> JobPage:
         statuses.update([job.status for job in jobs])
         if query.status:
             jobs = [job for job in jobs if status_group(job.status) == query.status]
-        submissions: dict[int, list[AnyJob]] = defaultdict(list)
+        sweeps: dict[int | None, list[AnyJob]] = defaultdict(list)
         for job in jobs:
-            submissions[job.group or job.job_id].append(job)
-        for points in submissions.values():
-            if len(points) > most_unfolded and not query.points:
+            sweeps[job.group].append(job)
+        for group, points in sweeps.items():
+            if group and len(points) > most_unfolded and not query.points:
                 rows.append(Row(source.name, points))
             else:
                 rows += [Row(source.name, (job,)) for job in points]
-    key = _sort_key(query.sort)
-    rows.sort(key=lambda row: (key(row), row.source, row.jobs[0].job_id), reverse=query.order == "descending")
+    for column in ("id", query.sort):  # Equal rows stay in the order of their ids.
+        rows.sort(key=_sort_key(column), reverse=query.order == "descending")
     pages = max(1, -(-len(rows) // PAGE_SIZE))
     page, counts = min(query.page, pages), count_by_group(statuses.items())
     return JobPage(

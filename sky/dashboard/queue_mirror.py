@@ -1,7 +1,7 @@
 """The client's copy of one cluster's queue. It is kept current without fetching finished jobs twice."""
 
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import structs
@@ -9,7 +9,14 @@ from msgspec import structs
 from sky.model.jobs import AttemptRecord, Job
 from sky.model.reporter import Reporter
 from sky.model.states import JobStatus
-from sky.operations.jobs.queue import RECENT, QueueRow, list_jobs, only_history_is_left, with_hosts_and_users
+from sky.operations.jobs.queue import (
+    RECENT,
+    QueueRow,
+    fold_sweeps,
+    list_jobs,
+    only_history_is_left,
+    with_hosts_and_users,
+)
 from sky.protocol.messages import Jobs, ListJobs, ListRecords
 from sky.remote.history import read_records, saved_records
 from sky.remote.session import Session
@@ -108,14 +115,9 @@ def _count_all(listing: Jobs) -> int:
 
 
 def _active_rows(listing: Jobs) -> list[QueueRow]:
-    submissions: dict[int, list[Job]] = defaultdict(list)
-    for job in listing.jobs:
-        submissions[job.group or job.job_id].append(job)
-    return [
-        QueueRow(jobs, listing.counts.get(first) or Counter(job.status for job in jobs))
-        for first, jobs in sorted(submissions.items())
-        if not all(job.status.is_final for job in jobs)
-    ]
+    active = {job.group or job.job_id for job in listing.jobs if job.ended_at is None}
+    rows = fold_sweeps([job for job in listing.jobs if (job.group or job.job_id) in active])
+    return [QueueRow(row.jobs, listing.counts.get(row.jobs[0].group or 0, row.counts)) for row in reversed(rows)]
 
 
 def _has_same_attempts(before: Job | None, now: Job) -> bool:

@@ -1,5 +1,6 @@
 """Serves the dashboard on loopback until it is interrupted, and opens it in a browser."""
 
+import gc
 import html
 import logging
 import os
@@ -24,11 +25,14 @@ from sky.state import home
 
 _ADDRESS = "127.0.0.1"
 _USUAL_PORT = 7590
+_ALLOCATIONS_PER_COLLECTION = 50_000  # With Python's default, collections dominate a listing of 100,000 jobs.
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def serve(port: int | None, announce: Callable[[str], None], reporter: Reporter, *, opens_browser: bool) -> None:
     """Passes the page's address to `announce` once it takes connections, and returns on a signal to stop."""
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
+    gc.enable()
     token, routes = secrets.token_urlsafe(32), Routes()
     # An access log would hold the token.
     config = uvicorn.Config(

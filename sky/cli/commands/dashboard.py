@@ -1,7 +1,5 @@
 """The dashboard command."""
 
-import gc
-
 import click
 
 from sky.cli.command import Command
@@ -29,5 +27,4 @@ def dashboard(port: int | None, no_open: bool) -> None:
         click.echo(address)
         terminal.note("Serving the dashboard until Ctrl-C. Its address holds a token, so keep it to yourself.")
 
-    gc.enable()
     serve(port, announce, terminal, opens_browser=not no_open)

@@ -33,7 +33,7 @@ export function Cluster({ cluster }) {
     info.ends_at && `${duration(-since(info.ends_at))} left`,
   ];
   const running = cluster.running
-    ? `Its ${plural(cluster.running, "running job")} will be cancelled.`
+    ? `${plural(cluster.running, "running job")} will be cancelled.`
     : "Any running jobs will be cancelled.";
   const isSilent = problem && info.status === "UP";
   const lastSeen = cluster.heard_at ? ` It was last seen ${ago(cluster.heard_at)}.` : "";
