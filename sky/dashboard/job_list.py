@@ -147,7 +147,7 @@ def search(sources: Iterable[Source], query: JobQuery) -> JobPage:
                 rows.append(Row(source.name, points))
             else:
                 rows += [Row(source.name, (job,)) for job in points]
-    for column in ("id", query.sort):  # Equal rows stay in the order of their ids.
+    for column in ("id", "cluster", query.sort):  # Each sort keeps the order of equal rows.
         rows.sort(key=_sort_key(column), reverse=query.order == "descending")
     pages = max(1, -(-len(rows) // PAGE_SIZE))
     page, counts = min(query.page, pages), count_by_group(statuses.items())

@@ -74,4 +74,5 @@ def new_page(browser, **options):
             yield page
         finally:
             # The browser logs each refused request, which a view reports in its own way.
-            assert not [error for error in errors if not error.startswith("Failed to load resource")]
+            thrown = [error for error in errors if not error.startswith("Failed to load resource")]
+            assert not thrown, thrown

@@ -101,7 +101,7 @@ def show_load(cluster, host, model, count, loads):
     host.set_gpus([(name, memory_mib, percent) for percent in percents])
 
 
-def settle(page):
+def await_content(page):
     expect(page.locator("main > *").first).to_be_attached()
     expect(page.locator(".loading")).to_have_count(0)
     expect(page.get_by_text("Asking…")).to_have_count(0)
@@ -113,14 +113,14 @@ def photograph(browser, dashboard, views, folder, suffix=""):
         with new_page(browser, **options) as page:
             for name, view in views.items():
                 page.goto(dashboard.link(view))
-                settle(page)
+                await_content(page)
                 page.screenshot(path=folder / f"{name}{suffix}-{variant}.png", full_page=True)
 
 
 def photograph_for_the_manual(browser, dashboard):
     with new_page(browser, viewport={"width": 1280, "height": 900}, device_scale_factor=1.5) as page:
         page.goto(dashboard.address)
-        settle(page)
+        await_content(page)
         picture = Image.open(io.BytesIO(page.screenshot(full_page=True))).convert("RGB")
     (target := CHECKOUT / "docs/images/dashboard.png").parent.mkdir(exist_ok=True)
     picture.quantize(256, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE).save(target, optimize=True)
@@ -145,7 +145,6 @@ def main(folder=None):
             photograph_for_the_manual(browser, dashboard)
             if folder:
                 photograph(browser, dashboard, views, folder)
-            print(dashboard.interrupt()[2])
 
 
 if __name__ == "__main__":
