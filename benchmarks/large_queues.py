@@ -7,9 +7,9 @@ import time
 
 from benchmarks.queueing import EXEC
 from benchmarks.rig import megabytes, row, seconds, timed_on
-from sky.agent.dispatch import collect_garbage_less_often
 from sky.agent.head.actions import StartAttempt, StoredJob, StoredSubmission
 from sky.agent.head.core import DispatcherCore
+from sky.agent.memory import collect_garbage_less_often
 from sky.model.demand import Demand
 from sky.model.jobs import JobSpec
 from sky.model.states import JobStatus
@@ -32,6 +32,7 @@ def large_sweep(rig, _):
         limit,
         "10 times `exec`",
     )
+    yield row("The head's memory then, beyond what it was", megabytes(rig.host) - before, show="{:.0f} MB".format)
     cancel = client.run(f"TIMEFORMAT=%R; time sky cancel box -g {first}").stderr
     assert f"Cancelled {POINTS} jobs" in cancel
     yield row("Cancelling that sweep", float(cancel.split()[-1]), limit, "10 times `exec`")

@@ -1,6 +1,5 @@
 """`python -m sky.agent.dispatch NODE_FOLDER`: the dispatcher's process, which the head's keeper starts and restarts."""
 
-import gc
 import logging
 import math
 import os
@@ -21,6 +20,7 @@ from sky.agent.head.queue import Queue
 from sky.agent.head.roster import read_setup_rounds
 from sky.agent.head.share_publisher import SharePublisher
 from sky.agent.layout import NodeFolder
+from sky.agent.memory import collect_garbage_less_often, limit_free_memory
 from sky.agent.messages import Announce, KeepOnly, Member, Members, ReadShares, SyncMembers, WatchMembers
 from sky.agent.ray.placement import Placement
 from sky.agent.ray.service import ray_address
@@ -33,7 +33,6 @@ from sky.protocol.wire import Wire
 
 _ANNOUNCE_SECONDS, _BURST_SECONDS = 0.03, 0.2
 _COLLECT_SECONDS = 600
-_OBJECTS_PER_COLLECTION = 50_000
 _FETCH_SECONDS = 2  # Logs that the head had no space for are tried again this often.
 _log = logging.getLogger(__name__)
 
@@ -169,12 +168,6 @@ class DispatcherProcess:
                 write_private(self._node.setup_rounds_file, json.encode(done | {index: setup_round}))
 
 
-def collect_garbage_less_often() -> None:
-    """A pass makes objects for every GPU, and by default that sets off collections which read every waiting job."""
-    gc.freeze()
-    gc.set_threshold(_OBJECTS_PER_COLLECTION)
-
-
 def _with_heartbeats(work: Callable[[Any], Reply | None]) -> Handler:
     """A grace period may be longer than the keeper waits for a silent answer."""
 
@@ -196,4 +189,5 @@ def _forever(step: Callable[[], None]) -> None:
 
 if __name__ == "__main__":
     logging.basicConfig(format="%(asctime)s dispatcher: %(message)s")
+    limit_free_memory()
     DispatcherProcess(NodeFolder(sys.argv[1])).run()

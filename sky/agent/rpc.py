@@ -135,6 +135,7 @@ def converse(wire: Wire, handlers: Handlers) -> None:
                 wire.send(Failure(SkyError.kind, str(error)))
             else:
                 wire.send(_answer(request, wire, handlers))
+                del request  # An idle connection must not keep a large one in memory.
 
 
 def _answer(request: Request, wire: Wire, handlers: Handlers) -> Reply:

@@ -195,7 +195,15 @@ class DispatcherCore:
     def resume(self) -> None:
         self.drain_reason = None
 
+    def compact(self) -> None:
+        """A dict keeps the size that it once had, and its copy does not."""
+        self._backlog.by_job = dict(self._backlog.by_job.items())
+
     # Questions
+
+    @property
+    def queue_length(self) -> int:
+        return len(self._backlog.by_job)
 
     @property
     def specs(self) -> list[JobSpec]:

@@ -25,6 +25,7 @@ from sky.agent.head.attempt import AttemptRunner, HeadContext
 from sky.agent.head.core import DispatcherCore
 from sky.agent.head.eligibility import HEAD
 from sky.agent.head.share_reports import describe_shares, share_records
+from sky.agent.memory import LARGE_SWEEP, release_free_memory
 from sky.agent.messages import Collect, RankId, Shares
 from sky.agent.outcomes import USER_CANCELLATION, Ending
 from sky.agent.sharing import ShareRecord, cluster_tag
@@ -62,6 +63,7 @@ class Dispatcher:
         self._unwritten: list[Action] = []  # These are kept, in order, while the disk refuses them.
         self._write_error: OSError | None = None
         self._ray_is_up = False
+        self._longest_queue = 0  # This many jobs have been unfinished at once since memory was last released.
         self.changed, self.shares_changed = threading.Event(), threading.Event()
         with self._event():
             self._core.restore_use(self._queue.recent_use())
@@ -117,6 +119,10 @@ class Dispatcher:
             if self._unwritten or self._core.is_due(time.time()) or self._nodes.views() != self._views:
                 with self._event():
                     pass
+            if self._longest_queue > max(LARGE_SWEEP, 10 * self._core.queue_length):
+                self._longest_queue = 0
+                self._core.compact()
+                release_free_memory()
 
     def submit(self, request: Submit) -> Submitted:
         with self._lock:
@@ -131,6 +137,7 @@ class Dispatcher:
             submitted = self._queue.add(request)
             with self._event():
                 self._core.add(self._queue.stored_submissions(submitted.first_job))
+            self._longest_queue = max(self._longest_queue, self._core.queue_length)
             return submitted
 
     def list_jobs(self, request: ListJobs) -> Jobs:
