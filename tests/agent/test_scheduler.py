@@ -147,6 +147,8 @@ def test_a_node_that_is_down_does_not_idle_the_others():
     result = plan(nodes, [], [want(1, "T4", 1, nodes=2), want(2, "T4", 1)], 0)
     assert list(result.starts) == [2]
     assert result.reasons == {1: "needs 1x T4 on each of 2 nodes: 1 has space; node 1 is not ready"}
+    nodes[1] = node("T4", index=1, up=False, name="gpu2")
+    assert plan(nodes, [], [want(1, "T4", 1, nodes=2)], 0).reasons[1].endswith("gpu2 is not ready")
 
 
 def test_a_job_whose_gpu_is_gone_is_told_so_and_holds_up_nothing():

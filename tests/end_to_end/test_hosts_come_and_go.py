@@ -165,7 +165,10 @@ def test_a_launch_goes_on_without_a_host_and_takes_it_in_when_it_returns(lab):
 @pytest.mark.heavy
 def test_a_stale_or_lost_record_never_gives_a_second_cluster(lab):
     other = lab.other
+    other.client.run("cp ~/.local/share/sky/state.db stale.db")
     assert "taken down" in other.exec("--", "true", check=False).stderr
+    assert other.client.sky_json("status") == []
+    other.client.run("cp stale.db ~/.local/share/sky/state.db")
     said = other.launch("--infra", "ssh/gpus", "--", "true").stderr
     assert "another client took it down" in said and "on ssh/gpus already" in said
     lab.client.run("rm ~/.local/share/sky/state.db*")

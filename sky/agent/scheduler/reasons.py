@@ -5,6 +5,7 @@ from collections import Counter
 from sky.agent.scheduler.ledger import GpuPool, ResourceLedger
 from sky.agent.scheduler.search import Need, Search
 from sky.model.demand import describe, describe_cpus
+from sky.model.snapshot import list_first
 
 _NUMBERS = ("none", "one", "two", "three", "four", "five", "six", "seven", "eight")
 _JOBS_SHOWN = 4
@@ -39,8 +40,10 @@ def explain(ledger: ResourceLedger, need: Need, searches: list[Search], num_node
             name = next(node.name for node in ledger.nodes if node.index == nearest.node.index)
             obstacle = f"on {name or f'node {nearest.node.index}'}, {obstacle}"
     else:
-        down = sorted({pool.node.index for pool in others if not pool.node.up})
-        obstacle = f"{_listing('node', down)} {'is' if len(down) == 1 else 'are'} not ready"
+        down = {pool.node.index for pool in others if not pool.node.up}
+        names = [node.name for node in ledger.nodes if node.index in down and node.name]
+        subject = list_first(names, _JOBS_SHOWN) if len(names) == len(down) else _listing("node", sorted(down))
+        obstacle = f"{subject} {'is' if len(down) == 1 else 'are'} not ready"
     if ready:
         obstacle = f"{len(ready)} {'has' if len(ready) == 1 else 'have'} space; {obstacle}"
     return f"{describe(need.demand, num_nodes)}: {obstacle}"

@@ -43,7 +43,7 @@ class GuardianLink:
         """The supervisor keeps these locked files open for life. Its pid is written to `liveness`."""
         _send(self._socket, msgpack.encode(launch), [liveness, *claims])
         if not (answer := self._socket.recv(1)):
-            raise ConnectionError("the guardian has ended")
+            raise ConnectionError("sky has stopped on this host")
         if answer != b"+":
             raise OSError("no process could be forked")
 

@@ -108,7 +108,7 @@ def start(node: NodeFolder, config: NodeConfig) -> None:
         last_lines = log.read().strip().splitlines()[-1:]
     if not (guardian and guardian.poll()):  # If ours was killed, the one that runs now is its successor.
         _end_guardian_and_keeper(node)
-    raise SkyError(f"sky's keeper did not start ({''.join(last_lines)}); see {node.log_file}.")
+    raise SkyError(f"sky did not start ({''.join(last_lines)}); see {node.log_file}.")
 
 
 def guard_command(node: NodeFolder) -> list[str]:

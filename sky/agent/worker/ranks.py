@@ -36,7 +36,7 @@ from sky.protocol.node_config import NodeConfig
 _RECENT_LIMIT = 1000
 _DISK_CHECK_SECONDS = 1.0
 _SHORT_SECONDS = 0.1
-_NEVER_BEGAN = Outcome("lost", detail="its host or its keeper restarted before it began")
+_NEVER_BEGAN = Outcome("lost", detail="its host, or sky there, restarted before it began")
 _log = logging.getLogger(__name__)
 
 
