@@ -220,7 +220,8 @@ class Dispatcher:
             if isinstance(action, StartAttempt):
                 runner = self._runners[action.attempt] = AttemptRunner(self._context, action.attempt, self._record)
                 self._threads.start(self._run, runner)
-            elif isinstance(action, StopAttempt):
+            # An attempt that is to be stopped may have ended within the same event.
+            elif isinstance(action, StopAttempt) and action.attempt in self._runners:
                 self._runners[action.attempt].stop()
 
     def _record(self, attempt: Attempt, placement_group: str | None) -> bool:
