@@ -11,7 +11,6 @@ from sky.agent.layout import NodeFolder
 from sky.agent.messages import Prepare, RankId
 from sky.agent.rank_files import RankFiles, read_record
 from sky.agent.shims.cluster_python import INSTALLER, ClusterPython
-from sky.agent.workdir import disk
 from sky.agent.workdir.destinations import Destinations
 from sky.agent.workdir.job_folders import JobFolder, JobFolders
 from sky.agent.workdir.mounts import Mounts
@@ -20,9 +19,9 @@ from sky.agent.workdir.store import Store
 from sky.agent.workdir.uploads import open_store
 from sky.agent.workdir.view import code_binds
 from sky.agent.worker import drivers, limits
-from sky.agent.worker.bashrc import with_working_bashrc
 from sky.agent.worker.bucket_mounts import BucketStaging
 from sky.agent.worker.environment import LoginEnvironment, job_environment, with_submitters_shell
+from sky.agent.worker.rank_scripts import RankScripts
 from sky.agent.worker.supervisor import Launch
 from sky.agent.worker.volumes import mount_volume
 from sky.common.atomic import write_private
@@ -53,7 +52,7 @@ class Staging:
         self._folders = JobFolders(node.cluster, self.store, os.path.expanduser("~"))
         self._work_folder = self._folders.work_folder
         self._ranks_after_setup: set[RankId] = set()
-        self._last_script = "", ""  # These are the submission and the path of the last sweep's script.
+        self._scripts = RankScripts()
         self.mounts = Mounts(f"{node.root}/mounts", self.store, node.work_folder, os.path.expanduser("~"))
         self.destinations = Destinations(node, self.mounts, may_sudo=config.may_sudo)
         self._containers = Containers(node, config)
@@ -108,7 +107,7 @@ class Staging:
             variables |= self.store.paths(spec.call) | {b"SKY_CALL_RESULT": os.fsencode(result)}
         files = RankFiles(self._node, request.rank)
         os.makedirs(files.folder, exist_ok=True)
-        self._write_script(files.script, script or b"", spec.submission if request.point and not is_setup else None)
+        self._scripts.write(files.script, script or b"", spec.submission if request.point and not is_setup else None)
         os.close(os.open(files.log, os.O_WRONLY | os.O_CREAT, 0o600))  # A bad disk must show before the rank starts.
         launch = Launch(
             command=(b"bash", os.fsencode(files.script), *(() if is_setup else spec.arguments)),
@@ -160,20 +159,6 @@ class Staging:
             RankId.parse(holder.removeprefix(self._holder_prefix))
             for _, holder in self._work_folder.holders(self._holder_prefix)
         ]
-
-    def _write_script(self, path: str, script: bytes, sweep: str | None) -> None:
-        """A sweep's points share one file, unless the script compares its own age with that of .bashrc."""
-        content = with_working_bashrc(script)
-        last_sweep, last_path = self._last_script
-        if sweep == last_sweep and content == script:
-            with suppress(OSError):  # The file has gone or has too many links, or this rank was prepared before.
-                os.link(last_path, path)
-                return
-        disk.remove(path)  # Writing in place would change the script under the points that share it.
-        with open(path, "wb") as file:
-            file.write(content)
-        if sweep:
-            self._last_script = sweep, path
 
     def _plan_container(
         self, request: Prepare, gpus: Sequence[Gpu], login: dict[bytes, bytes], folder: JobFolder, copies: str
