@@ -17,7 +17,7 @@ _USUAL_BYTES = 1 << 16
 _FEW_LINES = 100  # If the usual amount has so few short lines, it is mostly progress bars, and more is read.
 _REDRAWN_LINES = 12  # A job that moves the cursor up may still change this many of the last lines.
 _LINE_BYTES = 1 << 14  # A longer line is shown as several.
-_MOVES = re.compile(rb"(\r*\n|\r|\x1b\[[0-9]{0,3}[AF])")
+_MOVES = re.compile(rb"(\r+\n?|\n|\x1b\[[0-9]{0,3}[AF])")
 # These are the escapes that set no colour, and the control characters other than tab and escape.
 _UNSHOWN = re.compile(
     r"\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)?|\x1b\[(?![0-9;]{0,64}m)[0-?]*[ -/]*[@-~]?|\x1b(?!\[)[ -/]*[0-~]?"
@@ -113,7 +113,7 @@ def _draw(data: bytes, offset: int, most_rows: float = math.inf) -> tuple[list[_
                 rows.append(_Row(offset))
                 if len(rows) > most_rows:
                     break
-        elif part != b"\r":
+        elif not part.endswith(b"\r"):
             cursor = max(0, cursor - int(part[2:-1] or 1))
     return rows, offset
 

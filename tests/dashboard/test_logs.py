@@ -171,3 +171,9 @@ def test_a_long_history_is_thinned_evenly_and_keeps_its_ends(tmp_path):
     _, x, y = read_metrics(MetricHistory(), tmp_path, has_ended=True)["loss"]
     assert MOST_VALUES // 2 <= len(x) <= MOST_VALUES + 1 and (x[0], x[-1]) == (0, 12_345)
     assert y == [2 * step for step in x] and x[:-1] == list(range(0, 12_346, 16))
+
+
+def test_a_mebibyte_of_carriage_returns_is_drawn_in_one_pass():
+    """A pattern that tried again at each one would take many minutes, and hold up every other request."""
+    log = b"first\n" + b"\r" * BLOCK + b"last\n"
+    assert texts(page_of(log, end=len(log)).lines) == ["last"]
