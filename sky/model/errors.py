@@ -7,6 +7,14 @@ class SkyError(Exception):
     kind = "SkyError"  # The kind names the error on the wire, so it never changes.
     exit_code = 1
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """By default, `copy` and `pickle` would pass the message to a constructor that may take other arguments."""
+        return _without_init, (type(self), *self.args), vars(self)
+
+
+def _without_init(kind: type[SkyError], *arguments: object) -> SkyError:
+    return kind.__new__(kind, *arguments)
+
 
 class InvalidInputError(SkyError, ValueError):
     """A task, a configuration file or an argument cannot be understood."""
