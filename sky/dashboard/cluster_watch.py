@@ -88,11 +88,15 @@ class ClusterWatch:
             self.queue_poller.hurry()
         return self._secret_names[job_id] or ()
 
-    def new_session(self) -> Session:
-        """Returns a session that the caller closes. It raises at once if the head is known not to answer."""
+    def answering_cluster(self) -> Cluster:
+        """Returns the cluster's record, or raises at once if its head is known not to answer."""
         if problem := self.queue_poller.problem:
             raise HostUnreachableError(f"{self.cluster.name}: {problem}")
-        return Session(self._source(self.cluster), _DECODER)
+        return self.cluster
+
+    def new_session(self) -> Session:
+        """Returns a session that the caller closes."""
+        return Session(self._source(self.answering_cluster()), _DECODER)
 
     @contextmanager
     def session(self) -> Iterator[Session]:

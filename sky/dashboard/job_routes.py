@@ -178,9 +178,8 @@ class JobRoutes:
             return history.read(JobLogs(session, name.job_id), has_ended=has_ended)
 
     def files(self, name: JobName, query: FileQuery) -> FolderView:
-        path, watch = unquote_to_bytes(query.path), self._watch(name)
-        with watch.session():  # This refuses a head that is known to be down, and limits the connections to it.
-            listing = list_folder(watch.cluster, query.node, path)
+        path = unquote_to_bytes(query.path)
+        listing = list_folder(self._watch(name).answering_cluster(), query.node, path)
         entries = [
             FileView(printable(one.name), quote(os.path.join(path, one.name)), one.is_folder, one.size, one.modified_at)
             for one in listing.entries
@@ -189,7 +188,7 @@ class JobRoutes:
 
     def download(self, name: JobName, query: FileQuery) -> Response:
         with ExitStack() as stack:
-            route = stack.enter_context(closing(route_to(self._watch(name).cluster, query.node)))
+            route = stack.enter_context(closing(route_to(self._watch(name).answering_cluster(), query.node)))
             return download_response(open_download(route, unquote_to_bytes(query.path)), stack.pop_all())
 
     def ports(self, name: JobName, _: NoQuery) -> list[PortView]:

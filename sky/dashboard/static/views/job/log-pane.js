@@ -86,6 +86,8 @@ export function LogPane({ path, stream, isOneOfMany, openAt, text }) {
   const scroller = useRef();
   const loading = useRef(null); // This aborts the request that is under way.
   const afterDrawing = useRef(null); // This sets the scroll position once the new lines are in the page.
+  const stillFollows = useRef(); // The reader may scroll up while a request is under way.
+  stillFollows.current = isFollowing;
   const wake = () => setWakings((number) => number + 1);
   const page = (query, signal) => request(withQuery(`${path}/log`, { stream: stream.name, ...query }), { signal });
 
@@ -147,7 +149,7 @@ export function LogPane({ path, stream, isOneOfMany, openAt, text }) {
     const isHeld = !isFollowing || hasSelectionIn(scroller.current);
     // A reader who has scrolled up or selected text gets new lines below, for as long as none must be dropped for them.
     if (isHeld) return void (isNear && rowsOf(shown.lines) < MOST_ROWS / 2 && loadLater(inPlace));
-    if (isNear) loadLater(() => (isAtBottom() && !hasSelectionIn(scroller.current) ? toBottom() : inPlace()));
+    if (isNear) loadLater(() => (stillFollows.current && !hasSelectionIn(scroller.current) ? toBottom() : inPlace()));
     else loadEnd();
   }, [stream.size, shown, isFollowing, wakings]);
 
