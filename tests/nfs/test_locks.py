@@ -10,6 +10,7 @@ MAKE_DATABASE = "from sky.state.schema import transaction\nwith transaction(): p
 def test_without_a_lock_daemon_a_mount_with_local_locks_works_and_any_other_is_refused(machines):
     server, client = machines
     server.run(f"rpcinfo -d {LOCK_SERVICE}; install -d -o ubuntu /srv/old", user="root")
+    client.run("rpcbind && rpc.statd --no-notify", user="root")
     for locking in ("lock", "nolock"):
         options = f"vers=3,proto=tcp,addr={server.ip},nosharecache,{locking}"
         mount = f"mount --internal-only -t nfs -o {options} {server.ip}:/srv/old /tmp/{locking}"
