@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from sky.cli.commands.jobs import wait
 from sky.model.cluster import Cluster, Host, HostState, Login, Offer, RosterEntry, check_name
 from sky.model.companions import JOBS_PER_CLUSTER, companion_name, first_job_id, main_name, number_for_job
 from sky.model.demand import Capacity
@@ -15,12 +16,12 @@ from sky.model.gpu_names import declared_gpus
 from sky.model.gpus import GpuUsage
 from sky.model.reporter import Reporter
 from sky.model.resources import Accelerator, Resources
-from sky.model.states import ClusterStatus
+from sky.model.states import ClusterStatus, JobStatus
 from sky.model.task import Task
 from sky.operations.jobs import routing
 from sky.operations.jobs.fit import cluster_for_job
 from sky.operations.jobs.holders import holders
-from sky.protocol.messages import GpuState
+from sky.protocol.messages import GpuState, JobCounts, Jobs
 from sky.state.clusters import add_cluster, change_cluster
 from sky.state.latest_submission import LatestSubmission
 from sky.state.lookup import cluster_of_job, matching_clusters
@@ -153,3 +154,22 @@ def test_a_name_covers_its_own_companions_alone(lab):
         names("lab")
     later = record("lab", "east", {}, at=time.time() + 1)
     assert names("lab", or_ended=True) == [later.id]
+
+
+def test_wait_counts_a_companions_job_that_fails_while_another_cluster_is_awaited(lab, monkeypatch):
+    ids = {"lab": 1, "lab+1": SECOND}
+    statuses = dict.fromkeys(ids, JobStatus.RUNNING)
+
+    def list_jobs(session, *_):
+        name = session.cluster.name
+        return Jobs([] if statuses[name].is_final else [SimpleNamespace(job_id=ids[name])])
+
+    def tallies(session, *_):
+        statuses.update({"lab": JobStatus.SUCCEEDED, "lab+1": JobStatus.FAILED})
+        yield JobCounts({statuses[session.cluster.name]: 1})
+
+    monkeypatch.setattr("sky.operations.jobs.holders.list_jobs", list_jobs)
+    monkeypatch.setattr("sky.operations.jobs.logs.list_jobs", list_jobs)
+    monkeypatch.setattr("sky.operations.jobs.logs.tallies", tallies)
+    assert wait.main(["lab"], standalone_mode=False) == JobStatus.FAILED.exit_code
+    assert wait.main(["lab"], standalone_mode=False) == 0  # Nothing is unfinished now.

@@ -15,7 +15,7 @@ from sky.model.jobs import Job
 from sky.model.states import JobStatus
 from sky.model.units import parse_seconds
 from sky.operations.jobs import queue
-from sky.operations.jobs.holders import HeldJobs, holders
+from sky.operations.jobs.holders import HeldJobs, holders, unfinished_jobs
 from sky.operations.jobs.logs import sync_down as save_log
 from sky.operations.jobs.queue import is_job_id, named_jobs
 from sky.protocol.messages import Cancel, Follow, JobCounts, Jobs, ListJobs
@@ -142,7 +142,10 @@ def wait(cluster: str, jobs: tuple[str, ...], group: int | None, timeout: str | 
         left = None if seconds is None else max(0.0, began + seconds - time.monotonic())
         return show_progress(session, ListJobs(_job_ids(session, jobs), group), left)
 
-    return _on_each(holders(cluster, jobs, group, or_ended=True, only_latest=False), wait_there)
+    held = holders(cluster, jobs, group, or_ended=True, only_latest=False)
+    if len(held) > 1 and not jobs:  # A companion's job counts even if it ends while another cluster is awaited.
+        held = unfinished_jobs([one.cluster for one in held], terminal) or held[:1]
+    return _on_each(held, wait_there)
 
 
 def _on_each(held: Sequence[HeldJobs], act: Callable[[Session, tuple[str, ...]], int]) -> int:

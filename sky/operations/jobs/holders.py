@@ -39,6 +39,17 @@ def holder(name: str, word: str | int | None, *, or_ended: bool) -> Cluster:
     return holders(name, () if word is None else (str(word),), None, or_ended=or_ended, only_latest=True)[0].cluster
 
 
+def unfinished_jobs(clusters: Sequence[Cluster], reporter: Reporter) -> list[HeldJobs]:
+    """Returns the ids of the jobs that are unfinished now, for each of these clusters that has any."""
+
+    def ask(cluster: Cluster) -> HeldJobs:
+        with Session(cluster) as session:
+            jobs = list_jobs(session, ListJobs(finished_limit=0), reporter).jobs
+        return HeldJobs(cluster, tuple(str(job.job_id) for job in jobs))
+
+    return [held for held in do_each(ask, clusters) if held.words]
+
+
 def _holder_of(word: str, clusters: Sequence[Cluster]) -> Cluster:
     """A name stands for the latest job that has it."""
     if all(map(is_job_id, ends := word.split("-", 1))):
