@@ -149,7 +149,7 @@ def test_on_one_node_ray_keeps_to_loopback_and_its_dashboard_is_forwarded(duo):
 @pytest.mark.heavy
 def test_ray_in_an_lsf_allocation(bed):
     with LsfSite(bed) as site:
-        site.login.write_config({"lsf": {"ccc": {"gpu_names": site.config["lsf"]["ccc"]["gpu_names"]}}})
+        site.login.write_config({"lsf": {"ccc": None}})
         hpc = Cluster(site.login, "hpc", site.nodes)
         launched = hpc.launch(ray_task(hpc), "--infra", site.infra, timeout=240)
         result = result_in(launched.stdout)
