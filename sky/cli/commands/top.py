@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import click
 from msgspec import structs
 
-from sky.cli.command import Command, Group
+from sky.cli.command import Command
 from sky.cli.job_table import cut_reasons, is_styled, print_lines, queue_table
 from sky.cli.options import output_option
 from sky.cli.output import as_cells, is_rich, output_width, printable, rich_table

@@ -7,7 +7,7 @@ import io
 import os
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, suppress
+from contextlib import contextmanager, suppress
 from typing import Literal
 
 from sky.common.container_support import RUNTIME_NAMES
@@ -65,8 +65,10 @@ class _StepsOnly(Reporter):
     def step(self, text: str) -> None:
         self._reporter.step(text)
 
-    def showing(self, meter: Meter) -> AbstractContextManager[Meter]:
-        return self._reporter.showing(meter)
+    @contextmanager
+    def showing(self, meter: Meter) -> Iterator[Meter]:
+        with self._reporter.showing(meter):
+            yield meter
 
 
 def check_compute_node(infra: Infra, reporter: Reporter) -> list[Diagnosis]:
