@@ -27,7 +27,7 @@ _DECODER = msgpack.Decoder(ClientReply | StreamReply)
 _QUEUE_SECONDS, _SLOW_QUEUE_SECONDS, _CATCH_UP_SECONDS = 1, 5, 0.05
 _GPU_SECONDS, _OFF_SECONDS = 2, 30
 _PROVIDER_SECONDS = 30  # A site or a cloud is asked no more often than this.
-_TIMELINE_SECONDS = 15
+_WANTED_SECONDS = 15  # What a view has asked for is kept current for this long.
 # sshd allows ten sessions on a connection by default, and the user's commands share the dashboard's connection.
 _MOST_LENT = 2
 _LENDING_SECONDS = 20
@@ -48,7 +48,7 @@ class ClusterWatch:
         self._secret_names: dict[int, tuple[str, ...] | None] = {}
         self._idle: list[Session] = []
         self._lending = threading.Semaphore(_MOST_LENT)
-        self._refreshed_at = self._timeline_wanted_at = -math.inf
+        self._refreshed_at = self._timeline_wanted_at = self._all_jobs_wanted_at = -math.inf
 
     @property
     def is_running(self) -> bool:
@@ -75,9 +75,20 @@ class ClusterWatch:
         self.gpu_poller.hurry()
         self.queue_poller.hurry(wait_seconds)
 
+    def want_all_jobs(self) -> None:
+        """Has the older jobs fetched too. The overview and a job's page do not need them."""
+        if self.queue.is_behind and not self._wants_all_jobs:
+            self.queue_poller.hurry()
+        self._all_jobs_wanted_at = time.monotonic()
+
+    @property
+    def _wants_all_jobs(self) -> bool:
+        return time.monotonic() - self._all_jobs_wanted_at < _WANTED_SECONDS
+
     def want_timeline(self) -> None:
+        self.want_all_jobs()
         last, self._timeline_wanted_at = self._timeline_wanted_at, time.monotonic()
-        if self._timeline_wanted_at - last > _TIMELINE_SECONDS:
+        if self._timeline_wanted_at - last > _WANTED_SECONDS:
             self.timeline = None
             self.queue_poller.hurry()
 
@@ -150,7 +161,7 @@ class ClusterWatch:
             if not (cluster.status.is_off or only_history_is_left(cluster)):
                 self.head = session.call(Describe(), Description)
             if self._source(cluster) is cluster:
-                self.queue.update(session)
+                self.queue.update(session, catches_up=self._wants_all_jobs)
             self._update_timeline(session)
             self._fetch_secret_names(session)
         except HostUnreachableError:
@@ -162,7 +173,7 @@ class ClusterWatch:
             return math.inf
         if not cluster.status.is_off and not (self.is_running and cluster.status == ClusterStatus.UP):
             self._refresh_record(cluster)
-        if self.queue.is_behind:
+        if self.queue.is_behind and self._wants_all_jobs:
             return _CATCH_UP_SECONDS
         if self.is_running:
             return max(_QUEUE_SECONDS, min(4 * (time.monotonic() - began_at), _SLOW_QUEUE_SECONDS))
@@ -170,7 +181,7 @@ class ClusterWatch:
         return _OFF_SECONDS if cluster.status.is_off else _SLOW_QUEUE_SECONDS
 
     def _update_timeline(self, session: Session) -> None:
-        if time.monotonic() - self._timeline_wanted_at < _TIMELINE_SECONDS:
+        if time.monotonic() - self._timeline_wanted_at < _WANTED_SECONDS:
             begun = (job for job in self.queue.jobs.values() if job.attempt)
             latest = heapq.nlargest(MOST_IN_TIMELINE, begun, key=lambda job: job.ended_at or math.inf)
             self.queue.update_attempts(session, latest)

@@ -2,10 +2,11 @@
 
 import threading
 from collections.abc import Iterable
+from contextlib import suppress
 
 from sky.dashboard.cluster_watch import ClusterWatch
 from sky.dashboard.poller import Poller
-from sky.model.errors import ClusterNotFoundError, JobNotFoundError
+from sky.model.errors import ClusterNotFoundError, JobNotFoundError, SkyError
 from sky.model.jobs import Job
 from sky.model.managed import ManagedJob
 from sky.model.reporter import Reporter
@@ -15,7 +16,7 @@ from sky.operations.managed.journal import RESUME_VARIABLE
 from sky.operations.managed.listing import clusters_managed_from, list_managed
 from sky.state.lookup import all_clusters, get_cluster, reference
 
-_FIRST_SECONDS = 0.3  # The first request waits this long for the heads, so that a quick one is in the first paint.
+_FIRST_SECONDS = 0.6  # The heads get this long to be in the first paint, counted from when they were first asked.
 _MANAGED_SECONDS = 2
 
 
@@ -39,6 +40,14 @@ class Fleet:
         controllers = [w for w in watches.values() if w.cluster.controls_jobs and w.cluster.ended_at is None]
         self.managed.controller = next((w for w in controllers if w.cluster.name == controller_name()), None)
         return list(watches.values())
+
+    def warm_up(self) -> None:
+        """Begins to ask the running clusters, so that they answer while the browser loads the page's scripts."""
+        with suppress(SkyError, OSError):  # The page's first request meets the same error, and shows it.
+            for watch in self.watches():
+                if not watch.cluster.status.is_off:
+                    watch.queue_poller.want()
+                    watch.gpu_poller.want()
 
     def watch(self, name: str) -> ClusterWatch:
         """Returns the watch of the cluster that the user calls this, and keeps its queue current."""

@@ -104,6 +104,8 @@ def job_list(fleet: Fleet, query: JobQuery) -> JobList:
     watches, managed = fleet.watches(), fleet.managed
     chosen = [watch for watch in watches if query.cluster in ("", watch.reference)]
     fleet.observe(chosen)
+    for watch in chosen:
+        watch.want_all_jobs()
     sources = [Source(watch.reference, _own_jobs(watch, fleet)) for watch in chosen]
     total = sum(watch.queue.total for watch in chosen)
     views = [source_view(watch) for watch in watches]

@@ -34,7 +34,7 @@ from sky.remote.history import host_name_of
 
 _MOST_MATCHES = 100
 _NOTES_BYTES = 1 << 14
-_FIRST_SECONDS = 0.5
+_FIRST_SECONDS = 0.8
 _NEW_JOB_SECONDS = 3
 Port = Annotated[int, Meta(ge=1, le=65535)]
 
@@ -207,6 +207,7 @@ class JobRoutes:
     def sweep(self, name: JobName, query: SweepQuery) -> SweepView:
         watch = self._watch(name)
         watch.queue_poller.await_first(_FIRST_SECONDS)
+        watch.want_all_jobs()
         if name.job_id > watch.queue.latest_id and not watch.problem:  # It may have been submitted a moment ago.
             watch.hurry(_NEW_JOB_SECONDS)
         source = source_view(watch)

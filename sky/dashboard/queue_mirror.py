@@ -38,7 +38,8 @@ class QueueMirror:
         self._unfinished: set[int] = set()
         self._attempts_as_of: dict[int, Job] = {}
 
-    def update(self, session: Session) -> None:
+    def update(self, session: Session, *, catches_up: bool = True) -> None:
+        """Without `catches_up`, only the unfinished jobs and the latest others are fetched."""
         is_saved = only_history_is_left(session.cluster)
         request = ListJobs(finished_limit=RECENT, folds_sweeps=not session.cluster.runs_release_1)
         listing = list_jobs(session, ListJobs() if is_saved else request, Reporter())
@@ -53,8 +54,8 @@ class QueueMirror:
         self.active = _active_rows(listing)
         if only_history_is_left(session.cluster):
             self.total, self.is_behind = len(self.jobs), False
-        elif is_first:  # The newest jobs are shown before the others are fetched.
-            self.is_behind = len(self.jobs) < self.total
+        elif is_first or not catches_up:  # The newest jobs are shown before the others are fetched.
+            self.is_behind = len(self.jobs) < self.total or any(self._outdated(listing))
         else:
             self.is_behind = not self._catch_up(session, listing)
 

@@ -47,7 +47,7 @@ class Routes:
         one_job = "/api/jobs/{cluster}/{job_id}"
         return Starlette(
             routes=[
-                Route("/", _page),
+                Route("/", self._page),
                 Mount("/static", StaticFiles(directory=STATIC)),
                 Route("/api/overview", _of_fleet(lambda _: overview(fleet), NoQuery)),
                 Route("/api/unused-hosts", _of_fleet(lambda _: unused_hosts(), NoQuery)),
@@ -68,6 +68,12 @@ class Routes:
             ]
         )
 
+    def _page(self, _: Request) -> Response:
+        self._fleet.warm_up()
+        nonce = secrets.token_urlsafe()
+        page = (STATIC / "index.html").read_text(encoding="utf-8").replace("{nonce}", nonce)
+        return HTMLResponse(page, headers={"Content-Security-Policy": _POLICY.format(nonce=nonce)})
+
     async def _act(self, request: Request) -> Response:
         body = b""
         try:
@@ -77,12 +83,6 @@ class Routes:
         except ClientDisconnect:
             return _json({"error": "The request was cut off."}, 400)
         return await _answer(lambda: self.actions.run(msgspec.json.decode(body, type=Action)))
-
-
-def _page(_: Request) -> Response:
-    nonce = secrets.token_urlsafe()
-    page = (STATIC / "index.html").read_text(encoding="utf-8").replace("{nonce}", nonce)
-    return HTMLResponse(page, headers={"Content-Security-Policy": _POLICY.format(nonce=nonce)})
 
 
 def _of_fleet(answer: Callable[[_Q], object], query: type[_Q]) -> Endpoint:

@@ -85,7 +85,8 @@ def test_a_large_sweep_is_shown_before_it_is_fetched_and_is_fetched_only_once(tm
     head.submit(points=10_000)
     mirror.update(session)
     assert mirror.active[0].counts == {JobStatus.RUNNING: 2, JobStatus.PENDING: 9998}
-    assert session.fetched < 100 and mirror.is_behind
+    mirror.update(session, catches_up=False)
+    assert session.fetched < 200 and mirror.is_behind
     catch_up(mirror, session)
     assert len(mirror.jobs) == 10_000
     for _ in range(120):

@@ -26,7 +26,7 @@ export function Jobs({ params }) {
   useTitle("Jobs");
   const inScope = (data) => data.sources.filter(({ name }) => !params.cluster || name === params.cluster);
   const isLoading = (data) => inScope(data).some((source) => source.is_loading);
-  const { data, error } = usePolling(withQuery("jobs", params), (latest) => (isLoading(latest) ? 700 : 2000));
+  const { data, error } = usePolling(withQuery("jobs", params), (latest) => (isLoading(latest) ? 400 : 2000));
   const sources = data?.sources ?? [];
   return html`
     <header class="page-head"><h1>Jobs</h1></header>
