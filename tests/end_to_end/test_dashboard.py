@@ -24,7 +24,7 @@ printf '\r 10%% of it\r100%% of it\n'
 echo '<script>document.title=1</script>'
 echo "hello from rank $SKY_NODE_RANK"
 for step in 1 2 3; do echo "SKY_METRIC step=$step loss=0.$((10 - step))"; done
-mkdir -p out && echo "made by rank $SKY_NODE_RANK" > 'out/a [1] <b>.html'
+mkdir -p charts-out && echo "made by rank $SKY_NODE_RANK" > 'charts-out/a [1] <b>.html'
 until [ -e ~/dashboard-go ]; do sleep 0.1; done
 echo 'after the wait'; sleep 600
 """
@@ -34,7 +34,10 @@ echo 'after the wait'; sleep 600
 def dashboard(laptop, _pair):
     with Dashboard(laptop, "--no-open") as running:
         yield running
-        assert running.interrupt()[0] == 0 and "Traceback" not in running.interrupt()[2]
+        exit_code, _, errors = running.interrupt()
+    for host in _pair.hosts:
+        host.run("rm -rf ~/dashboard-* ~/.local/share/sky/clusters/pair-*/workdir/charts-out")
+    assert exit_code == 0 and "Traceback" not in errors
 
 
 @pytest.fixture(scope="module")
@@ -124,12 +127,13 @@ def test_a_job_has_a_live_log_for_each_rank_with_charts_and_files(pair, dashboar
     files = page.get_by_role("region", name="Files")
     files.get_by_label("Host").select_option(pair.job(job)["hosts"][1])
     files.get_by_role("button", name="Refresh").click()
-    name, archive = downloaded(page, files.get_by_role("link", name="Download out"))
+    name, archive = downloaded(page, files.get_by_role("link", name="Download charts-out"))
     with tarfile.open(fileobj=io.BytesIO(archive)) as folder:
-        assert name == "out.tar" and folder.extractfile("out/a [1] <b>.html").read() == b"made by rank 1\n"
-    files.get_by_role("link", name="out/", exact=True).click()
+        assert name == "charts-out.tar"
+        assert folder.extractfile("charts-out/a [1] <b>.html").read() == b"made by rank 1\n"
+    files.get_by_role("link", name="charts-out/", exact=True).click()
     assert downloaded(page, files.get_by_role("link", name="Download a [1] <b>.html"))[1] == b"made by rank 1\n"
-    for path in ("../node-0/queue.db", "/etc/passwd", "out/%252e%252e/%252e%252e", "ou*", ""):
+    for path in ("../node-0/queue.db", "/etc/passwd", "charts-out/%252e%252e/%252e%252e", "charts-ou*", ""):
         url = (
             f"http://127.0.0.1:{dashboard.port}/api/jobs/pair/{job}/files/download?token={dashboard.token}&path={path}"
         )
