@@ -11,7 +11,7 @@ from sky.model.jobs import Job
 from sky.model.managed import ManagedJob
 from sky.model.reporter import Reporter
 from sky.operations.clusters.info import ClusterInfo
-from sky.operations.managed.host import controller_name
+from sky.operations.managed.host import LOCAL_CONTROLLER, controller_name
 from sky.operations.managed.journal import RESUME_VARIABLE
 from sky.operations.managed.listing import clusters_managed_from, list_managed
 from sky.state.lookup import all_clusters, get_cluster, reference
@@ -37,7 +37,8 @@ class Fleet:
                 watch.follow(cluster, reference(cluster) if has_changed else watch.reference)
                 watches[cluster.id] = watch
             self._watches = watches
-        controllers = [w for w in watches.values() if w.cluster.controls_jobs and w.cluster.ended_at is None]
+        live = [watch for watch in watches.values() if watch.cluster.ended_at is None]
+        controllers = [w for w in live if w.cluster.controls_jobs or w.cluster.name == LOCAL_CONTROLLER]
         self.managed.controller = next((w for w in controllers if w.cluster.name == controller_name()), None)
         return list(watches.values())
 
@@ -75,9 +76,14 @@ class ManagedWatch:
     def __init__(self) -> None:
         self.controller: ClusterWatch | None = None
         self.jobs: dict[int, ManagedJob] = {}
-        self.clusters: list[ClusterInfo] = []  # The managed jobs hold these clusters now.
+        self.clusters: list[ClusterInfo] = []  # The managed jobs hold these clusters, which are not on record here.
         self.poller = Poller(self._poll)
         self._listed_for: dict[int, Job] | None = None  # The controller's queue was this at the last listing.
+
+    @property
+    def has_own_state(self) -> bool:
+        """Whether the controller is on another machine, so that this client has no record of the clusters it starts."""
+        return self.controller is not None and self.controller.cluster.controls_jobs
 
     def job(self, job_id: int) -> ManagedJob:
         if job_id not in self.jobs:
@@ -97,7 +103,9 @@ class ManagedWatch:
         # A listing counts as activity, and would keep an idle controller from stopping itself.
         if (queue is not self._listed_for or may_change) and not controller.cluster.teardown:
             jobs = {job.job_id: job for job in list_managed(Reporter(), restarts_controllers=False)}
-            holds_clusters = any(job.cluster and not job.status.is_final for job in jobs.values())
+            holds_clusters = self.has_own_state and any(
+                job.cluster and not job.status.is_final for job in jobs.values()
+            )
             self.clusters = clusters_managed_from(controller.cluster, Reporter()) if holds_clusters else []
             self.jobs, self._listed_for = jobs, queue
         return _MANAGED_SECONDS

@@ -303,6 +303,6 @@ def _costs(fleet: Fleet) -> Iterator[CostView]:
                 hourly_price=held.hourly_price,
                 cost=None if held.hourly_price is None else held.hourly_price * hours,
             )
-    if released := sum(job.cost for job in fleet.managed.jobs.values()):
+    if fleet.managed.has_own_state and (released := sum(job.cost for job in fleet.managed.jobs.values())):
         name = "Released by managed jobs"
         yield CostView(name=name, infra=None, machine=None, is_billed=False, hourly_price=None, cost=released)

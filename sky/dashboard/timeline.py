@@ -57,7 +57,7 @@ def timeline(fleet: Fleet, query: TimelineQuery) -> Timeline:
         for watch in watches
         if query.cluster in ("", watch.reference)
         and (watch.cluster.ended_at or now) >= start
-        and (query.cluster or not watch.cluster.controls_jobs or any(watch.cluster.offer.resources))
+        and (query.cluster or watch is not fleet.managed.controller or any(watch.cluster.offer.resources))
     ]
     for watch in chosen:
         watch.want_timeline()

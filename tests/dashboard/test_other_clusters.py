@@ -15,7 +15,7 @@ from tests.providers.cloud.aws import FakeAws
 pytestmark = [pytest.mark.heavy, pytest.mark.skipif(not CHROMIUM, reason="chromium is not on the PATH")]
 
 
-def test_a_managed_job_on_a_rented_machine_is_listed_once_priced_followed_and_cancelled(bed):
+def test_a_managed_job_on_a_rented_machine_is_listed_priced_followed_and_cancelled(bed):
     with bed.add_client("manager", runs_jobs=True) as client, FakeAws(bed, regions=("us-east-1",)) as aws:
         aws.configure(client)
         client.write_config({"aws": {}})
@@ -34,10 +34,13 @@ def test_a_managed_job_on_a_rented_machine_is_listed_once_priced_followed_and_ca
             page.goto(dashboard.address)
             expect(page.get_by_role("region", name="Cost")).to_contain_text("g4dn.xlarge")
             expect(page.get_by_role("region", name="Cost")).to_contain_text("$0.50 an hour")
-            expect(page.get_by_role("link", name=f"Managed job {job}")).to_be_visible()
+            expect(page.get_by_role("link", name="looked-after")).to_be_visible(timeout=180_000)
+            expect(page.get_by_role("main")).to_contain_text("Running1 job")
             page.get_by_role("link", name="Jobs", exact=True).click()
-            expect(page.get_by_role("row", name="looked-after")).to_contain_text("managed")
-            page.get_by_role("link", name="looked-after").click()
+            row = page.get_by_role("row", name="looked-after").filter(has_text="managed")
+            expect(row).to_contain_text("RUNNING")
+            expect(page.get_by_role("row", name="sky-jobs-controller")).to_have_count(0)
+            row.get_by_role("link").click()
             expect(page.get_by_role("log")).to_contain_text("SKY_METRIC loss=0.5", timeout=180_000)
             expect(page.get_by_role("region", name="Metrics")).to_contain_text("loss0.5")
             page.get_by_role("button", name="Cancel job").click()
@@ -46,6 +49,7 @@ def test_a_managed_job_on_a_rented_machine_is_listed_once_priced_followed_and_ca
             assert managed(client, job)["status"] == "CANCELLED" and not aws.instances()
             page.get_by_role("link", name="Overview").click()
             expect(page.get_by_role("main")).to_contain_text("nothing is rented")
+            expect(page.get_by_role("region", name="Cost").get_by_role("listitem")).to_have_count(1)
             assert "Traceback" not in dashboard.interrupt()[2]
 
 
