@@ -4,13 +4,11 @@
 there: light, dark and narrow.
 """
 
-import io
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from PIL import Image
 from playwright.sync_api import expect
 
 from tests.bed import Bed
@@ -118,12 +116,10 @@ def photograph(browser, dashboard, views, folder, suffix=""):
 
 
 def photograph_for_the_manual(browser, dashboard):
-    with new_page(browser, viewport={"width": 1280, "height": 900}, device_scale_factor=1.5) as page:
+    with new_page(browser) as page:
         page.goto(dashboard.address)
         await_content(page)
-        picture = Image.open(io.BytesIO(page.screenshot(full_page=True))).convert("RGB")
-    (target := CHECKOUT / "docs/images/dashboard.png").parent.mkdir(exist_ok=True)
-    picture.quantize(256, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE).save(target, optimize=True)
+        page.screenshot(path=CHECKOUT / "docs/images/dashboard.png", full_page=True)
 
 
 def main(folder=None):
