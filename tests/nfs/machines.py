@@ -113,7 +113,11 @@ class Machine:
             assert not panic, console[-500:]
             return "booted" in console and self.run("true", check=False).returncode == 0
 
-        wait_for(has_booted, timeout=300, what=f"{self.name} to boot")
+        try:
+            wait_for(has_booted, timeout=300, what=f"{self.name} to boot")
+        except AssertionError as error:
+            error.add_note(self._console.read_text(errors="replace")[-2000:])
+            raise
 
     def popen(self, command, *, user=USER, **options):
         settings = ("StrictHostKeyChecking=no", "UserKnownHostsFile=/dev/null", "LogLevel=ERROR")
