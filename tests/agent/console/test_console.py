@@ -127,7 +127,9 @@ def test_broken_connections_neither_lose_nor_repeat_a_byte(start, seed):
         client.until(lambda client=client: client.output)
         shown, taken = shown + client.output, max(taken, client.taken)
         client.socket.close()
-    assert shown == data == rank.log[1:]
+    assert shown == data
+    wait_for(lambda: len(rank.log) > len(data), what="the supervisor to write the log")
+    assert rank.log[1:] == data
 
 
 def test_a_new_client_takes_over_and_sees_the_screen_but_no_old_query(start):
