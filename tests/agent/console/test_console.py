@@ -116,7 +116,7 @@ def start(tmp_path):
 def test_broken_connections_neither_lose_nor_repeat_a_byte(start, seed):
     chance = random.Random(seed)
     data, shown, taken = chance.randbytes(300_000), b"", 0
-    rank = start(f"stty raw -echo; printf '>'; head -c {len(data)}; read -n 1")
+    rank = start(f"stty raw -echo; printf '>'; stdbuf -o0 head -c {len(data)}; read -n 1")
     client = rank.join()
     client.expect(b">")
     while len(shown) < len(data):
