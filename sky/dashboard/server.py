@@ -24,7 +24,6 @@ from sky.model.reporter import Reporter
 from sky.state import home
 
 _ADDRESS = "127.0.0.1"
-_USUAL_PORT = 7590
 _ALLOCATIONS_PER_COLLECTION = 50_000  # With Python's default, collections dominate a listing of 100,000 jobs.
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -66,11 +65,10 @@ def serve(port: int | None, announce: Callable[[str], None], reporter: Reporter,
 
 
 def _listen(port: int | None) -> socket.socket:
+    # On a well-known port, another user could serve a page between runs, and leave a script that reads the token.
     try:
-        listener = socket.create_server((_ADDRESS, _USUAL_PORT if port is None else port))
+        listener = socket.create_server((_ADDRESS, port or 0))
     except OSError as error:
-        if port is None:
-            return _listen(0)
         cause = os.strerror(error.errno) if error.errno else error
         raise SkyError(f"Cannot listen on port {port}: {cause}. Give another --port, or leave it out.") from None
     # Connections inherit this. Without it, each reply on a reused connection waits 40 ms for an acknowledgement.

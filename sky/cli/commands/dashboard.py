@@ -7,9 +7,7 @@ from sky.cli.terminal import terminal
 
 
 @click.command(cls=Command, short_help="Watch clusters, jobs and sweeps in a browser.")
-@click.option(
-    "--port", type=click.IntRange(0, 65535), metavar="N", help="Listen on this port. [default: 7590, or any free one]"
-)
+@click.option("--port", type=click.IntRange(0, 65535), metavar="N", help="Listen on this port. [default: any free one]")
 @click.option("--no-open", is_flag=True, help="Only print the address, and open no browser.")
 def dashboard(port: int | None, no_open: bool) -> None:
     """Serve a page of your clusters, jobs and sweeps on this machine, until Ctrl-C.

@@ -11,6 +11,7 @@ from sky.cli.options import amount_from, async_option, config_option, group_opti
 from sky.cli.output import printable
 from sky.cli.terminal import terminal
 from sky.model.companions import main_name
+from sky.model.errors import SkyError
 from sky.model.jobs import Job
 from sky.model.states import JobStatus
 from sky.model.units import parse_seconds
@@ -152,8 +153,12 @@ def _on_each(held: Sequence[HeldJobs], act: Callable[[Session, tuple[str, ...]],
     """Acts on a cluster and its companions in turn. Returns the first exit code that is not 0."""
     exit_codes = []
     for cluster, words in held:
-        with Session(cluster) as session:
-            exit_codes.append(act(session, words))
+        try:
+            with Session(cluster) as session:
+                exit_codes.append(act(session, words))
+        except SkyError as error:
+            terminal.error(str(error))
+            exit_codes.append(error.exit_code)
         if exit_codes[-1] > 128:  # The user has interrupted the command.
             return exit_codes[-1]
     return next(filter(None, exit_codes), 0)
