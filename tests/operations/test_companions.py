@@ -18,6 +18,7 @@ from sky.model.reporter import Reporter
 from sky.model.resources import Accelerator, Resources
 from sky.model.states import ClusterStatus, JobStatus
 from sky.model.task import Task
+from sky.operations.clusters.companions import preparation_of
 from sky.operations.jobs import routing
 from sky.operations.jobs.fit import cluster_for_job
 from sky.operations.jobs.holders import holders
@@ -173,3 +174,8 @@ def test_wait_counts_a_companions_job_that_fails_while_another_cluster_is_awaite
     monkeypatch.setattr("sky.operations.jobs.logs.tallies", tallies)
     assert wait.main(["lab"], standalone_mode=False) == JobStatus.FAILED.exit_code
     assert wait.main(["lab"], standalone_mode=False) == 0  # Nothing is unfinished now.
+
+
+@pytest.mark.parametrize(("name", "shown"), [("train", "train-setup"), (None, "setup")])
+def test_the_job_that_prepares_a_companion_is_not_taken_for_the_task(name, shown):
+    assert preparation_of(Task(name=name, run="python train.py")).name == shown

@@ -40,4 +40,5 @@ def preparation_of(task: Task) -> Task:
     """Returns the part of a task that every host of the pool gets, whichever of them runs its command."""
     sizes = dict.fromkeys(("accelerator", "cpus", "memory", "memory_per_cpu"))
     resources = (structs.replace(one, **sizes) for one in task.resources)
-    return structs.replace(task, run=None, framework=None, num_nodes=1, resources=tuple(resources))
+    name = f"{task.name}-setup" if task.name else "setup"
+    return structs.replace(task, name=name, run=None, framework=None, num_nodes=1, resources=tuple(resources))
