@@ -257,7 +257,9 @@ class Offer(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def label(self) -> str:
         how = ", spot" if self.request.use_spot else f", reservation {self.reservation}" if self.reservation else ""
-        return f"{self.infra} ({len(self.nodes)}x {self.machine.instance_type}{how})" if self.machine else self.infra
+        if not self.machine:
+            return self.infra
+        return f"{self.infra} ({describe_machines(len(self.nodes), self.machine.instance_type)}{how})"
 
     @property
     def summary(self) -> str:
@@ -378,6 +380,13 @@ def check_name(name: str, of: str = "cluster") -> str:
             "starting with a letter or digit."
         )
     return name
+
+
+def describe_machines(count: int, instance_type: str) -> str:
+    """RunPod's types begin with a number of GPUs, which would run together with "2x"."""
+    if instance_type[:1].isdigit():
+        return f"{count} node{'s' * (count != 1)} of {instance_type}"
+    return f"{count}x {instance_type}"
 
 
 def price_in_words(hourly: float | None, qualifier: str = "") -> str:

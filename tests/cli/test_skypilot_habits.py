@@ -89,6 +89,10 @@ def test_async_detaches(path, flags, is_detached):
     assert command.make_context("c", flags[:]).params["detach_run"] is is_detached
 
 
+def test_validate_names_gpus_of_any_type_as_the_queue_does(sky, user):
+    assert "on 1 node with GPU:2." in sky("validate", user.write("plain.yaml", "run: ls"), "--gpus", "2").out
+
+
 def test_git_flags_replace_the_workdir_or_its_ref(sky, user):
     def workdir(*words):
         return json.loads(sky("validate", *words, "-o", "json").out)["workdir"]

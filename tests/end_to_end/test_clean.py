@@ -29,5 +29,7 @@ def test_clean_frees_what_has_ended_and_leaves_what_runs_waits_or_was_made(lapto
     assert pair.log(running).split() == [*map(str, range(1, 200001)), "running"]
     assert pair.log(waiting) == "waiting\n"
     assert laptop.sky("clean", "pair", "--results", "unwanted.*", check=False).returncode == 1  # Nobody said yes.
+    young = laptop.sky("clean", "pair", "-y", "--only", "results", "--results", "unwanted.*", "--older-than", "2h")
+    assert "Nothing that matches --results is older than 2h" in young.stderr
     assert "FREED" in laptop.sky("clean", "pair", "-y", "--results", "unwanted.*").stdout
     assert pair.exec("--gpus", "1080", "--", "cat version; ls *wanted.pt").stdout == "latest\nwanted.pt\n"

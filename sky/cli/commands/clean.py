@@ -8,6 +8,7 @@ import click
 
 from sky.cli.command import Command
 from sky.cli.options import amount_from, output_option, yes_option
+from sky.cli.output import duration
 from sky.cli.terminal import terminal
 from sky.model.units import parse_seconds
 from sky.state.lookup import get_cluster
@@ -71,8 +72,10 @@ def clean(
         _print_table(cleaning, "TO FREE" if dryrun else "FREED")
     _summarize(cleaning, dryrun, ended_clusters)
     if results and not any(space.freed_bytes for space in cleaning.spaces if space.kind == "results"):
-        flags = "--results and --older-than" if seconds else "--results"
-        terminal.warn(f"No result matches {flags}. Code, mounts and Python environments are never deleted.")
+        finding = "No result matches --results"
+        if seconds:
+            finding = f"Nothing that matches --results is older than {duration(seconds)}"
+        terminal.warn(f"{finding}. Code, mounts and Python environments are never deleted.")
     cleaning.raise_problems()
     return 0
 

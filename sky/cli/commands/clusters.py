@@ -19,6 +19,7 @@ from sky.cli.options import (
 )
 from sky.cli.output import dollars, duration
 from sky.cli.terminal import terminal
+from sky.model.cluster import describe_machines
 from sky.model.errors import SkyError
 from sky.model.resources import Autostop
 from sky.remote.parallel import try_each
@@ -217,7 +218,7 @@ def cost_report(all_: bool, output: str) -> None:
                 one.name,
                 one.status,
                 one.infra,
-                f"{len(one.resources)}x {one.instance_type}{' (spot)' * one.use_spot}",
+                describe_machines(len(one.resources), str(one.instance_type)) + " (spot)" * one.use_spot,
                 f"{duration(now - one.launched_at)} ago",
                 duration(one.seconds),
                 dollars(one.hourly_price),

@@ -22,6 +22,10 @@ def test_the_data_center_with_most_stock_is_first_and_runpods_own_choice_is_last
     ]
 
 
+def test_the_number_of_pods_is_set_apart_from_the_number_of_gpus_in_their_type(user):
+    assert user.offers(accelerators="RTX4090:3")[0].label == "runpod/RO/EU-RO-1 (1 node of 3x_RTX4090_SECURE)"
+
+
 @pytest.mark.parametrize(
     ("resources", "instance_type"),
     [
