@@ -17,6 +17,7 @@ from sky.model.managed import ManagedJob
 PAGE_SIZE = 50
 MANAGED = "~managed"  # This stands for the managed jobs where a cluster is named, since no cluster can have the name.
 _UNFOLDED_MATCHES = 10  # Under a filter, up to this many points of a sweep get a row each.
+_IDS = re.compile(r"#?(?P<first>[0-9]+)(?:[-\N{EN DASH}](?P<last>[0-9]+))?")  # The pages write ids in these ways.
 AnyJob = Job | ManagedJob
 
 StatusGroup = Literal["running", "waiting", "succeeded", "failed", "cancelled"]
@@ -163,9 +164,10 @@ def search(sources: Iterable[Source], query: JobQuery) -> JobPage:
 
 
 def _matcher(text: str) -> Callable[[str, AnyJob], bool]:
-    """Each word must be the job's id, a glob that fits its name, or part of a field that the list shows."""
+    """Each word must name the job's id, or be a glob that fits its name or part of a field that the list shows."""
     words = text.lower().split()
     globs = {word: re.compile(translate(word)) for word in words if "*" in word}
+    ids = {word: _ids_in(word) for word in words}
 
     def admits(source: str, job: AnyJob) -> bool:
         name = (job.name or "").lower()
@@ -176,11 +178,16 @@ def _matcher(text: str) -> Callable[[str, AnyJob], bool]:
             place = f"{_resources(job)} {job.cluster or ''} {job.infra or ''}"
         fields = f"{name} {source} {job.status} {point} {place} {job.reason or ''}".lower()
         for word in words:
-            if word not in fields and word != str(job.job_id) and not (word in globs and globs[word].match(name)):
+            if word not in fields and job.job_id not in ids[word] and not (word in globs and globs[word].match(name)):
                 return False
         return True
 
     return admits
+
+
+def _ids_in(word: str) -> range:
+    match = _IDS.fullmatch(word)
+    return range(int(match["first"]), int(match["last"] or match["first"]) + 1) if match else range(0)
 
 
 def _sort_key(column: str) -> Callable[[Row], Any]:

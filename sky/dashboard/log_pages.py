@@ -18,12 +18,14 @@ _FEW_LINES = 100  # If the usual amount has so few short lines, it is mostly pro
 _REDRAWN_LINES = 12  # A job that moves the cursor up may still change this many of the last lines.
 _LINE_BYTES = 1 << 14  # A longer line is shown as several.
 _MOVES = re.compile(rb"(\r+\n?|\n|\x1b\[[0-9]{0,3}[AF])")
-# These are the escapes that set no colour, and the control characters other than tab and escape.
+# These are the escapes that set no colour, and the control characters other than backspace, tab and escape.
 _UNSHOWN = re.compile(
     r"\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)?|\x1b\[(?![0-9;]{0,64}m)[0-?]*[ -/]*[@-~]?|\x1b(?!\[)[ -/]*[0-~]?"
-    r"|[\x00-\x08\x0b-\x1a\x1c-\x1f\x7f]"
+    r"|[\x00-\x07\x0b-\x1a\x1c-\x1f\x7f]"
 )
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
+_COLOURS_AND_LETTERS = re.compile(f"{_COLOURS.pattern}|.", re.DOTALL)
+_PLAIN_TEXT_COLOUR = 7
 Read = Callable[[int, int], bytes]  # It takes an offset and a limit.
 
 
@@ -119,7 +121,7 @@ def _draw(data: bytes, offset: int, most_rows: float = math.inf) -> tuple[list[_
 
 
 def _is_visible(part: bytes) -> bool:
-    return not part.startswith(b"\x1b") or bool(plain_text(part))
+    return not part.startswith((b"\x1b", b"\b")) or bool(plain_text(part))
 
 
 def plain_text(data: bytes) -> str:
@@ -127,7 +129,24 @@ def plain_text(data: bytes) -> str:
 
 
 def _shown(data: bytes) -> str:
-    return _UNSHOWN.sub("", data.decode(errors="replace"))
+    text = _UNSHOWN.sub("", data.decode(errors="replace")).rstrip("\b")
+    return _without_backspaces(text) if "\b" in text else text
+
+
+def _without_backspaces(text: str) -> str:
+    """Each backspace erases a letter, once other text has followed it. Spinners are drawn that way."""
+    kept: list[str] = []
+    to_erase, is_followed = 0, False
+    for piece in reversed(_COLOURS_AND_LETTERS.findall(text)):
+        is_letter = len(piece) == 1
+        if piece == "\b":
+            to_erase += is_followed
+        elif is_letter and to_erase:
+            to_erase -= 1
+        else:
+            kept.append(piece)
+            is_followed |= is_letter
+    return "".join(reversed(kept))
 
 
 def _spans(decoder: AnsiDecoder, data: bytes) -> list[Span]:
@@ -138,10 +157,10 @@ def _spans(decoder: AnsiDecoder, data: bytes) -> list[Span]:
     for start, end, style in text.spans:
         assert isinstance(style, Style)
         styles = tuple(name for name in ("bold", "dim", "italic", "underline") if getattr(style, name))
-        spans += [
-            Span(text.plain[at:start]),
-            Span(text.plain[start:end], _css(style.color), _css(style.bgcolor), styles),
-        ]
+        color, background = _css(style.color), _css(style.bgcolor)
+        if style.reverse:
+            color, background = background, _PLAIN_TEXT_COLOUR if color is None else color
+        spans += [Span(text.plain[at:start]), Span(text.plain[start:end], color, background, styles)]
         at = end
     return [span for span in (*spans, Span(text.plain[at:])) if span.text]
 

@@ -45,7 +45,7 @@ class GpuView(Struct, kw_only=True):
     memory_mib: int | None
     holders: list[HolderView]
     other: str | None  # This says what else keeps jobs off the GPU.
-    is_observed: bool  # If this is false, only the GPU's type is known.
+    is_observed: bool  # If this is false, its load is unknown, and its holders are those that were last seen.
 
 
 class HostView(Struct, kw_only=True):
@@ -189,7 +189,7 @@ def _hosts(watch: ClusterWatch) -> Iterator[HostView]:
     capacities: dict[int, Capacity | None] = dict(zip(cluster.offer.node_ids, cluster.offer.nodes, strict=False))
     capacities |= {entry.id: entry.capacity for entry in roster.values()}
     capacities |= {index: node.capacity for index, node in nodes.items()}
-    states = {(state.node, state.gpu.id): state for state in watch.gpus.gpus}
+    states = {(state.node, state.gpu.id): state for state in watch.gpus.gpus} if head else {}
     names = {state.node: state.host for state in watch.gpus.gpus}
     for index, capacity in sorted(capacities.items()):
         entry, node = roster.get(index), nodes.get(index)
@@ -209,13 +209,15 @@ def _hosts(watch: ClusterWatch) -> Iterator[HostView]:
             problem=problem,
             cpus=capacity.cpus if capacity else 0,
             memory_gib=capacity.memory_gib if capacity else 0,
-            gpus=[_gpu(watch, gpu, states.get((index, gpu.id)) if is_observed else None) for gpu in gpus],
+            gpus=[_gpu(watch, gpu, states.get((index, gpu.id)), is_current=is_observed) for gpu in gpus],
             pool_name=str(own_entry.host) if own_entry and own_entry.host.login and own_entry.may_stay else None,
         )
 
 
-def _gpu(watch: ClusterWatch, gpu: Gpu, state: GpuState | None) -> GpuView:
-    usage, holders = state.usage if state else GpuUsage(), list(state.holders if state else ())
+def _gpu(watch: ClusterWatch, gpu: Gpu, state: GpuState | None, *, is_current: bool) -> GpuView:
+    current = state if is_current else None
+    usage = current.usage if current else GpuUsage()
+    holders = list(state.holders if state else ())
     known = {holder.job_id for holder in holders if not holder.is_outside}
     holders += [GpuHolder("", watch.cluster.name, job, 1) for job in (state.jobs if state else ()) if job not in known]
     return GpuView(
@@ -225,8 +227,8 @@ def _gpu(watch: ClusterWatch, gpu: Gpu, state: GpuState | None) -> GpuView:
         memory_used_mib=usage.memory_used_mib,
         memory_mib=gpu.memory_mib,
         holders=[_holder(watch, holder) for holder in holders],
-        other=state.other if state and not any(holder.is_outside for holder in holders) else None,
-        is_observed=state is not None,
+        other=current.other if current and not any(holder.is_outside for holder in holders) else None,
+        is_observed=current is not None,
     )
 
 

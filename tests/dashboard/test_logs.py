@@ -15,7 +15,7 @@ from sky.model.errors import InvalidInputError
 from sky.protocol.messages import ReadLog, SearchLog
 from sky.protocol.wire import BLOCK
 
-PIECES = [b"a", b"bc", b"\n", b"\r", b"\r\n", "é".encode(), b"\x1b[K", b"\xff", b"\t"]
+PIECES = [b"a", b"bc", b"\n", b"\r", b"\r\n", "é".encode(), b"\x1b[K", b"\xff", b"\t", b"\b"]
 
 
 def texts(lines):
@@ -44,6 +44,9 @@ def follow(data, sizes):
         (b"one\r\ntwo\r\r\n\nthree", ["one", "two", "", "three"]),
         (b"\r 10%|#  |\r 50%|## |\r100%|###|\ndone\n", ["100%|###|", "done"]),
         (b"50%\r", ["50%"]),
+        (b"Solving: - \b\b| \b\b/ \b\bdone\n", ["Solving: done"]),
+        (b"\b\ba\x1b[1mb\x1b[0m\b\bc", ["c"]),
+        (b"1/9\b\b\b\r2/9\b\b\b\x1b[0m\r\b", ["2/9"]),
         (b"\r\x1b[2Kfirst\r\x1b[2Ksecond\x1b[?25h\n", ["second"]),
         (b"\router 0\n\rinner 1\x1b[A\n\rinner 2\x1b[A\router 1\n\rinner 3\x1b[A", ["outer 1", "inner 3"]),
         (b"a 1\nb 1\r\x1b[2K\x1b[1A\x1b[2Ka 2\nb 2\n", ["a 2", "b 2"]),
@@ -59,6 +62,11 @@ def test_colours_become_spans_and_carry_over_lines():
     first, second = render(b"a\x1b[1;31mb\nc\x1b[0m\x1b[38;2;1;2;3;48;5;231md\x1b[me", 0).lines
     assert first.spans == [Span("a"), Span("b", 1, None, ("bold",))]
     assert second.spans == [Span("c", 1, None, ("bold",)), Span("d", "#010203", "#ffffff"), Span("e")]
+
+
+def test_reverse_video_swaps_the_colours():
+    [line] = render(b"\x1b[7ma\x1b[31;44mb\x1b[27mc", 0).lines
+    assert line.spans == [Span("a", None, 7), Span("b", 4, 1), Span("c", 1, 4)]
 
 
 @given(st.lists(st.sampled_from([*PIECES, b"\x1b", b"[", b"]", b"38;5;", b"38;2;", b"999", b";", b"m", b"A"])))

@@ -28,6 +28,19 @@ mkdir -p charts-out && echo "made by rank $SKY_NODE_RANK" > 'charts-out/a [1] <b
 until [ -e ~/dashboard-go ]; do sleep 0.1; done
 echo 'after the wait'; sleep 600
 """
+COLOURS = ["44", "30;47", "37;41", "33;43", "30;40", "7", "38;5;17", "38;2;0;0;0", "48;5;231", "38;5;16;48;5;21"]
+# This returns the WCAG contrast ratio of a piece of a log and what lies behind it.
+CONTRAST = """element => {
+  const canvas = document.createElement("canvas").getContext("2d");
+  const luminance = (...layers) => {
+    for (canvas.fillStyle of layers) canvas.fillRect(0, 0, 1, 1);
+    const [r, g, b] = [...canvas.getImageData(0, 0, 1, 1).data].map(value => ((value / 255 + 0.055) / 1.055) ** 2.4);
+    return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
+  };
+  const own = getComputedStyle(element), pane = getComputedStyle(element.closest("[role=log]"));
+  const ratio = luminance(own.color) / luminance(pane.backgroundColor, own.backgroundColor);
+  return Math.max(ratio, 1 / ratio);
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -140,6 +153,13 @@ def test_a_job_has_a_live_log_for_each_rank_with_charts_and_files(pair, dashboar
         assert "error" in json.loads(pair.client.run(["curl", "-s", url]).stdout)
 
 
+def test_text_of_any_colour_on_any_background_can_be_read(pair, dashboard, page):
+    job = pair.submit("--", "printf", "%b\\n", *(f"\\033[{codes}m<{codes}>\\033[0m" for codes in COLOURS))
+    page.goto(dashboard.link(f"/jobs/pair/{job}"))
+    ratios = {codes: page.get_by_role("log").get_by_text(f"<{codes}>").evaluate(CONTRAST) for codes in COLOURS}
+    assert {codes: ratio for codes, ratio in ratios.items() if ratio < 4.5} == {}
+
+
 def test_a_long_log_follows_its_end_keeps_a_readers_place_and_jumps_to_a_match(pair, dashboard, page):
     script = "seq -f 'line %g.' 200000; until [ -e ~/dashboard-more ]; do sleep 0.1; done; echo 'one more'"
     job = pair.submit("--host", "left", "--", script)
@@ -231,11 +251,14 @@ def test_a_host_is_drained_and_resumed(pair, dashboard, page):
 
     page.goto(dashboard.address)
     try:
+        pair.wait(pair.submit("--host", "right", "--", "sleep 600"), "RUNNING")
         confirm(page, "Drain right", "Drain host")
+        expect(result(page)).to_contain_text("will finish on right")
         expect(page.get_by_role("region", name="Host right")).to_contain_text("DRAINED")
         assert state() == "drained"
         confirm(page, "Resume right", "Resume host")
         expect(result(page)).to_contain_text("right takes jobs again")
+        expect(result(page)).not_to_contain_text("is drained", timeout=1000)
         assert state() == "active"
     finally:
         pair.client.sky("hosts", "resume", "pair", "right")
@@ -247,6 +270,9 @@ def test_a_silent_cluster_blocks_nothing_and_is_then_stopped_and_taken_down(bed,
         laptop.sky("hosts", "add", "lone")
         lone = Cluster(laptop, "lone", [host])
         lone.launch("-n", "kept", "--gpus", "1", "--", "echo from the past; echo result > result.txt")
+        holder = lone.submit("-n", "holder", "--gpus", "1", "--", "until [ -e ~/go ]; do sleep 0.1; done")
+        page.goto(dashboard.address)
+        expect(page.get_by_role("list", name="GPUs of lone")).to_contain_text("holder")
         host.cut_link()
         with Dashboard(laptop, "--no-open") as fresh, new_page(browser) as other:
             other.goto(fresh.address)
@@ -256,6 +282,12 @@ def test_a_silent_cluster_blocks_nothing_and_is_then_stopped_and_taken_down(bed,
             expect(other.get_by_role("alert")).to_contain_text("lone")
             assert fresh.interrupt()[0] == 0
             expect(other.get_by_role("alert")).to_contain_text("The dashboard has stopped")
+        expect(page.get_by_role("region", name="Cluster lone")).to_contain_text("UNREACHABLE")
+        expect(page.get_by_role("list", name="GPUs of lone")).to_contain_text("As last seen")
+        expect(page.get_by_role("main")).to_contain_text("GPUs in use1")
+        page.get_by_role("list", name="GPUs of lone").get_by_role("link", name=f"#{holder} holder").click()
+        expect(page.get_by_role("region", name="As last seen")).to_contain_text(re.compile("holder.*RUNNING.*GPU:1"))
+        host.write("~/go", "")
         host.heal_link()
 
         page.goto(dashboard.address)

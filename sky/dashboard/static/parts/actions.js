@@ -28,6 +28,8 @@ function showToast(toast) {
 
 async function perform(action, secrets) {
   const id = ++toastCount;
+  // Earlier results would cover the page, and this action may make them untrue.
+  toasts.set(toasts.get().filter(({ tone }) => tone !== "succeeded"));
   showToast({ id, tone: "running", text: `${action.working}…` });
   try {
     const { message, notes, job_ids } = await post("actions", { ...action.request, ...secrets });

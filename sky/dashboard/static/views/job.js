@@ -10,7 +10,7 @@ import { Metrics, Usage } from "./job/charts.js";
 import { Files } from "./job/files.js";
 import { Log } from "./job/log.js";
 import { Ports } from "./job/ports.js";
-import { Record } from "./job/record.js";
+import { LastSeen, Record } from "./job/record.js";
 
 const NOTICE_TONES = { failed: "bad", waiting: "warning", running: "warning" };
 
@@ -40,6 +40,7 @@ export function Job({ cluster, id, params }) {
     </header>
     <${RequestError} error=${error} />
     ${!data && !error && html`<${Loading} what="the job" />`}
+    ${!data && error && html`<${LastSeen} cluster=${cluster} id=${id} />`}
     ${
       job?.reason &&
       html`<${Notice} tone=${NOTICE_TONES[statusGroup(job.status)] ?? "info"} text=${sentence(job.reason)} />`

@@ -84,7 +84,7 @@ const NoJobs = ({ isFiltered }) =>
       >`
     : html`<${Empty} level="h2" title="No jobs yet">
         Submit one from a terminal, and it appears here.
-        <code class="block">sky launch -c mine --gpus 1 -- python train.py</code>
+        <code class="block">sky launch -c mine --workdir . --gpus 1 -- python train.py</code>
       <//>`;
 
 function JobTable({ rows, sort, order }) {

@@ -5,7 +5,7 @@ import { count, dollars, duration, plural, resources, sentence, since } from "..
 import { html } from "../html.js";
 import { Empty, Loading, Message, Notice, Panel, RequestError, Stat, useTitle } from "../parts/basics.js";
 import { MANAGED, jobLink, jobsLink, sweepLink } from "../router.js";
-import { Cluster, HeldCluster, gpuCounts, gpuState } from "./overview/cluster.js";
+import { Cluster, HeldCluster, gpuCounts, gpuState, isHeld } from "./overview/cluster.js";
 
 const MOST_CELLS = 48;
 
@@ -48,7 +48,7 @@ const NoClusters = ({ hasHistory }) => html`
   <div class="panel">
     <${Empty} level="h2" title="No clusters">
       Start one from a terminal, and it appears here.
-      <code class="block">sky launch -c mine --gpus 1 -- python train.py</code>
+      <code class="block">sky launch -c mine --workdir . --gpus 1 -- python train.py</code>
       ${hasHistory && html`<a href=${jobsLink()}>See the jobs of earlier clusters</a>`}
     <//>
   </div>
@@ -72,7 +72,8 @@ function UnusedHosts({ clusterCount }) {
 
 function Totals({ data }) {
   const on = data.clusters.filter(({ info }) => info.status !== "STOPPED");
-  const states = on.flatMap(({ hosts }) => hosts.flatMap(({ gpus }) => gpus.map(gpuState)));
+  const gpus = on.flatMap(({ hosts }) => hosts.flatMap((host) => host.gpus));
+  const states = gpus.map(gpuState);
   const having = (state) => states.filter((one) => one === state).length;
   const busy = on.filter((cluster) => cluster.running).length + data.held.length;
   const billed = data.costs.filter((cost) => cost.is_billed);
@@ -84,7 +85,7 @@ function Totals({ data }) {
   ];
   return html`
     <dl class="stats">
-      <${Stat} label="GPUs in use" value=${count(having("held"))} unit="of ${count(states.length)}">
+      <${Stat} label="GPUs in use" value=${count(gpus.filter(isHeld).length)} unit="of ${count(states.length)}">
         ${
           hasCells &&
           html`<span class="cells" aria-hidden="true">${states.map((state) => html`<i class=${state} />`)}</span>`
@@ -94,7 +95,7 @@ function Totals({ data }) {
             others
               .filter(([number]) => number)
               .map(([number, word]) => `${count(number)} ${word}`)
-              .join(", ") || (states.length ? "none free" : "no cluster has any")
+              .join(", ") || (states.length ? "none free" : "no running cluster has any")
           }
         </span>
       <//>

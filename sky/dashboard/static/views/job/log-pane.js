@@ -23,6 +23,20 @@ export function highlighted(text, wanted) {
 
 const colour = (value) => (typeof value === "number" ? `var(--terminal-${value})` : value);
 
+function isLight(value) {
+  if (typeof value === "number") return true; // The theme's colours are made for text on a dark pane.
+  const [red, green, blue] = value.match(/\w\w/g).map((hex) => (parseInt(hex, 16) / 255) ** 2.2);
+  return 0.21 * red + 0.72 * green + 0.07 * blue > 0.18;
+}
+
+/** Returns the style of coloured text. The text keeps its hue, but is made light or dark enough to be read. */
+function readable(color, background) {
+  const limited = (lightness) => `oklch(from ${colour(color) ?? "currentcolor"} ${lightness} c h)`;
+  if (background === undefined) return { color: typeof color === "string" ? limited("max(l, 0.65)") : colour(color) };
+  if (background === 0) return { color: limited("max(l, 0.65)"), background: "black" };
+  return { color: limited(isLight(background) ? "min(l, 0.2)" : "max(l, 0.92)"), background: colour(background) };
+}
+
 class Line extends Component {
   shouldComponentUpdate({ line, text, isTarget }) {
     return line !== this.props.line || text !== this.props.text || isTarget !== this.props.isTarget;
@@ -32,7 +46,7 @@ class Line extends Component {
     const span = ({ text: content, color, background, styles = [] }) =>
       color === undefined && background === undefined && !styles.length
         ? highlighted(content, text)
-        : html`<span class=${styles.join(" ")} style=${{ color: colour(color), background: colour(background) }}
+        : html`<span class=${styles.join(" ")} style=${readable(color, background)}
             >${highlighted(content, text)}</span
           >`;
     return html`<div class=${isTarget ? "log-line target" : "log-line"} data-offset=${line.offset}>

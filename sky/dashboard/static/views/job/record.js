@@ -1,9 +1,10 @@
 // A job's record: what it ran, where, and when.
 
+import { usePolling } from "../../api.js";
 import { dateTime, dollars, duration, pointText, resources, since } from "../../format.js";
 import { html } from "../../html.js";
 import { Panel, Status } from "../../parts/basics.js";
-import { jobLink } from "../../router.js";
+import { jobLink, withQuery } from "../../router.js";
 
 const code = (text) => text && html`<pre>${text}</pre>`;
 const lines = (items) => items?.length > 0 && items.map((item) => html`<div>${item}</div>`);
@@ -11,9 +12,31 @@ const elapsed = ({ started_at, ended_at }) =>
   started_at && duration(ended_at ? ended_at - started_at : since(started_at));
 
 export function Record({ cluster, job, isManaged }) {
-  const fields = (isManaged ? managedFields(job) : clusterFields(cluster, job)).filter(([, value]) => value);
+  return html`<${Fields} title="Record" fields=${isManaged ? managedFields(job) : clusterFields(cluster, job)} />`;
+}
+
+/** What the list of jobs still knows of a job whose cluster does not answer. */
+export function LastSeen({ cluster, id }) {
+  const { data } = usePolling(withQuery("jobs", { cluster, q: `#${id}`, points: true }), () => null);
+  const job = data?.jobs.rows.find((row) => row.job_id === Number(id));
+  if (!job) return null;
+  const fields = [
+    ["Name", job.name],
+    ["Status", html`<${Status} status=${job.status} />`],
+    ["Reason", job.reason],
+    ["Parameters", pointText(job.point)],
+    ["Resources", resources(job.resources)],
+    ["Hosts", job.hosts.join(", ")],
+    ["User", job.user],
+    ["Submitted", dateTime(job.submitted_at)],
+  ];
+  return html`<${Fields} title="As last seen" fields=${fields} />`;
+}
+
+function Fields({ title, fields: all }) {
+  const fields = all.filter(([, value]) => value);
   return html`
-    <${Panel} title="Record">
+    <${Panel} title=${title}>
       <dl class="record">
         ${fields.map(
           ([label, value]) =>

@@ -8,9 +8,11 @@ import { MANAGED, jobLink, jobsLink } from "../../router.js";
 
 const CLUSTER_TONES = { UP: "succeeded", INIT: "waiting", PENDING: "waiting", STOPPED: "cancelled" };
 
+export const isHeld = (gpu) => gpu.holders.some((holder) => !holder.is_outside);
+
 export function gpuState(gpu) {
   if (!gpu.is_observed) return "unknown";
-  if (gpu.holders.some((holder) => !holder.is_outside)) return "held";
+  if (isHeld(gpu)) return "held";
   return gpu.holders.length || gpu.other ? "taken" : "free";
 }
 
@@ -178,7 +180,8 @@ function Meter({ label, value, max, text }) {
 function Gpu({ gpu, isLoading }) {
   const state = gpuState(gpu);
   const used = `${(gpu.memory_used_mib / 1024).toFixed(1)} / ${Math.round(gpu.memory_mib / 1024)} GiB`;
-  const vacancy = { free: "Free", unknown: isLoading ? "Asking…" : "Not seen" }[state];
+  const unseen = gpu.holders.length ? "As last seen" : "Not seen";
+  const vacancy = { free: "Free", unknown: isLoading ? "Asking…" : unseen }[state];
   return html`
     <li class="gpu ${state}">
       <p class="gpu-name">
