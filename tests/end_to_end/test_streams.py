@@ -47,9 +47,9 @@ AS_IN_AN_ALLOCATION = """
 from msgspec.structs import replace
 import sky.cli.commands.shells as access
 from sky.cli.main import main
-cluster = access.get_cluster("pair")
+cluster = access.cluster_of_job("pair", None)
 cluster = replace(cluster, nodes=cluster.nodes[:1], offer=replace(cluster.offer, in_allocation=True))
-access.get_cluster = lambda name: cluster
+access.cluster_of_job = lambda *_: cluster
 main()
 """
 
