@@ -10,9 +10,11 @@ import select
 import signal
 import socket
 import sys
+import threading
 import time
 import traceback
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import psutil
 from msgspec import msgpack
@@ -26,31 +28,67 @@ LAST_REPORT_SIGNAL = signal.SIGRTMIN  # A worker's keeper tells the head how its
 _LAST_REPORT_SECONDS = 5
 _MAX_DESCRIPTORS = 250
 _SPARE_SECONDS = 0.5
-_ANSWER_SECONDS = 10
+_SEND_SECONDS = 10
 # A running rank's age and CPU time are read from its supervisor, so a spare may add only this much to them.
 _OLDEST_SPARE_SECONDS, _MOST_SPARE_CPU_SECONDS = 2.0, 0.25
 _DECODER = msgpack.Decoder(Launch)
 
 
 class GuardianLink:
-    """The keeper's connection to the guardian. Only one thread may use it at a time."""
+    """The keeper's connection to the guardian. Each launch is answered on its own pipe, so none waits for another."""
 
     def __init__(self, descriptor: int) -> None:
         os.set_inheritable(descriptor, False)
         self._socket = socket.socket(fileno=descriptor)
+        self._sending = threading.Lock()
+        self._answered = threading.Condition()
+        self._unanswered = 0
 
     def start_supervisor(self, launch: Launch, liveness: int, claims: list[int]) -> None:
-        """The supervisor keeps these locked files open for life. Its pid is written to `liveness`."""
-        _send(self._socket, msgpack.encode(launch), [liveness, *claims])
-        if not (answer := self._socket.recv(1)):
-            raise ConnectionError("sky has stopped on this host")
+        """The supervisor keeps these locked files open for life. Its pid is written to `liveness`.
+
+        Raises ConnectionError if the guardian has ended.
+        """
+        body = msgpack.encode(launch)
+        while not (answer := self._ask(body, [liveness, *claims])):
+            pass  # A spare that was about to exit got the launch, and has not begun it.
         if answer != b"+":
             raise OSError("no process could be forked")
 
+    def _ask(self, body: bytes, descriptors: list[int]) -> bytes:
+        reader, writer = os.pipe()
+        try:
+            try:
+                with self._sending:
+                    _send(self._socket, body, [writer, *descriptors])
+                    self._count_unanswered(+1)
+            finally:
+                os.close(writer)
+            try:
+                return os.read(reader, 1)
+            finally:
+                self._count_unanswered(-1)
+        finally:
+            os.close(reader)
+
+    def _count_unanswered(self, change: int) -> None:
+        with self._answered:
+            self._unanswered += change
+            self._answered.notify()
+
+    @contextmanager
+    def between_launches(self) -> Iterator[None]:
+        """No supervisor takes another rank while the body runs."""
+        with self._sending:
+            with self._answered:
+                self._answered.wait_for(lambda: not self._unanswered)
+            yield
+
     def end_strays(self) -> None:
         """Returns when all that a dead supervisor left behind is gone."""
-        self._socket.sendall(bytes(4))
-        self._socket.recv(1)
+        with self._sending:
+            self._socket.sendall(bytes(4))
+            self._socket.recv(1)
 
     def wait_until_gone(self) -> None:
         hang_up = select.poll()
@@ -103,8 +141,9 @@ class Guardian:
         try:
             if body := _receive(link, descriptors):
                 launch = _DECODER.decode(body)
-                is_passed = launch.is_sweep_point and self._pass_to_spare(launch, body, descriptors)
-                link.sendall(b"+" if is_passed or self._fork_supervisor(launch, descriptors) else b"-")
+                if not (launch.is_sweep_point and self._pass_to_spare(launch, body, descriptors)):
+                    answer, *kept = descriptors
+                    os.write(answer, b"+" if self._fork_supervisor(launch, kept) else b"-")
             else:
                 self._end_strays()
                 link.sendall(b"+")
@@ -116,16 +155,15 @@ class Guardian:
                 os.close(descriptor)
 
     def _pass_to_spare(self, launch: Launch, body: bytes, descriptors: list[int]) -> bool:
-        """A spare begins a rank only after it has answered, so one that gives no answer has not begun it."""
+        """The spare itself answers the keeper, and begins the rank only after that."""
         for pid, channel in list(self._channels.items()):
             try:
                 channel.settimeout(0)
                 if channel.recv(1):
-                    channel.settimeout(_ANSWER_SECONDS)
+                    channel.settimeout(_SEND_SECONDS)
                     _send(channel, body, descriptors)
-                    if channel.recv(1):
-                        self._supervisors[pid] = launch.grace_seconds
-                        return True
+                    self._supervisors[pid] = launch.grace_seconds
+                    return True
             except BlockingIOError:
                 continue  # It is busy.
             except TimeoutError:
@@ -269,7 +307,9 @@ def _await_launch(channel: socket.socket, descriptors: list[int]) -> Launch | No
             launch = _DECODER.decode(_receive(channel, descriptors))
             # A signal that was meant for the last rank must not reach this one.
             if signal.sigpending() <= {signal.SIGCHLD}:
+                answer = descriptors.pop(0)
                 write_pid(descriptors[0], os.getpid())
-                channel.send(b"+")
+                with suppress(BrokenPipeError):  # The keeper has died, and the next one goes by the pid.
+                    os.write(answer, b"+")
                 return launch
     return None

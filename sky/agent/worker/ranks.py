@@ -82,7 +82,6 @@ class Ranks:
     def __init__(self, node: NodeFolder, config: NodeConfig, guardian: GuardianLink, staging: Staging) -> None:
         self._node, self._config, self._guardian, self._staging = node, config, guardian, staging
         self.claims = Claims(config, self._running)
-        self._guardian_lock = threading.Lock()
         self._threads = ThreadPool()
         self._lock = threading.Lock()
         self._ranks: dict[RankId, Rank] = {}
@@ -138,7 +137,7 @@ class Ranks:
                 self._finish(rank, Outcome("lost", detail=problem), never_began=True)
                 return
             # If the guardian has died, only the pid tells whether it had forked.
-            with self._guardian_lock, suppress(ConnectionError):
+            with suppress(ConnectionError):
                 self._guardian.start_supervisor(launch, locked, self.claims.descriptors(rank.id, rank.gpus))
         finally:
             os.close(locked)
@@ -160,8 +159,8 @@ class Ranks:
             self._signal(rank, PREEMPTION_SIGNAL)
 
     def _signal(self, rank: Rank, number: int) -> None:
-        # Without the lock, the supervisor could take a sweep's next point between being found and being signalled.
-        with self._guardian_lock:
+        # Otherwise the supervisor could take a sweep's next point between being found and being signalled.
+        with self._guardian.between_launches():
             rank.signal(number)
 
     def record_boot(self) -> None:
@@ -215,8 +214,7 @@ class Ranks:
 
     def start_supervisor(self, launch: Launch, liveness: int) -> None:
         """Starts a command that is no rank, such as a bucket's mount."""
-        with self._guardian_lock:
-            self._guardian.start_supervisor(launch, liveness, [])
+        self._guardian.start_supervisor(launch, liveness, [])
 
     def _await_end(self, rank: Rank, liveness: RankLiveness) -> None:
         """Waits for the rank's supervisor to exit, and works out how the rank ended."""
@@ -232,7 +230,7 @@ class Ranks:
                 self._finish(rank, _NEVER_BEGAN, never_began=True)
             return
         if record.outcome is None:
-            with self._guardian_lock, suppress(OSError):
+            with suppress(OSError):
                 self._guardian.end_strays()
             label = processes.owner_label(self._config, rank.id)
             processes.end_all(lambda: processes.labelled(label), grace=0)
