@@ -46,7 +46,7 @@ class WorkCopy:
 
     def idle_seconds(self) -> float:
         status = entries.status_of(os.fsencode(os.path.join(self.records, "used")))
-        return time.time() - (status.st_mtime if status else 0)
+        return max(0, time.time() - (status.st_mtime if status else 0))  # A file server's clock may be ahead.
 
     def reconcile(
         self, *, is_in_use: bool, is_shared_in_use: bool, with_edits: bool = False, may_delete: bool = True

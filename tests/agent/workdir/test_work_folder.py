@@ -527,6 +527,17 @@ def test_a_path_into_a_copy_stays_valid_despite_a_kill_at_any_step(tmp_path):
     assert step > 8
 
 
+def test_a_copy_retires_although_the_file_servers_clock_is_ahead(tmp_path):
+    cluster = Cluster(tmp_path / "cluster", Store(str(tmp_path / "store")))
+    cluster.enter(1, {"a": b"1"})
+    own = cluster.enter(2, {"a": b"2"})
+    cluster.leave(2)
+    (used,) = tmp_path.rglob("used")
+    os.utime(used, (used.stat().st_mtime + 60,) * 2)
+    cluster.folder().maintain(idle_seconds=0)
+    assert read_tree(own) == {"a": b"1"}
+
+
 def test_the_home_link_is_taken_only_when_free(tmp_path, store):
     first, second = (WorkFolder(str(tmp_path / name), store) for name in ("first", "second"))
     home = str(tmp_path)
