@@ -22,7 +22,7 @@ class Accelerator(Struct, frozen=True, kw_only=True):
     count: float = 1
 
     def __str__(self) -> str:
-        return f"{self.type or 'GPU'}:{plain_number(self.count)}"
+        return f"{self.type or 'any'}:{plain_number(self.count)}"
 
 
 class Amount(Struct, frozen=True, kw_only=True):

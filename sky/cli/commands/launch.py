@@ -19,7 +19,9 @@ from sky.cli.task_options import (
 )
 from sky.cli.terminal import terminal
 from sky.model.cluster import new_cluster_name
+from sky.model.resources import Accelerator
 from sky.model.states import ClusterStatus
+from sky.model.units import plain_number
 from sky.state.lookup import get_cluster
 from sky.task.load import describe
 from sky.task.options import Launching
@@ -115,6 +117,11 @@ def validate(file: str, output: str, **flags: Any) -> None:
         terminal.print_json(described[0] if len(described) == 1 else described)
         return
     for task in checked.tasks:
-        gpus = " or ".join(dict.fromkeys(str(resources.accelerator or "no GPUs") for resources in task.resources))
+        gpus = " or ".join(dict.fromkeys(_gpus_in_words(resources.accelerator) for resources in task.resources))
         nodes = f"{task.num_nodes} node{'s' * (task.num_nodes > 1)}"
         click.echo(printable(f"{file} is valid: {task.name or 'a task'} on {nodes} with {gpus}."))
+
+
+def _gpus_in_words(accelerator: Accelerator | None) -> str:
+    """Names GPUs of any type as `sky queue` does."""
+    return f"{accelerator.type or 'GPU'}:{plain_number(accelerator.count)}" if accelerator else "no GPUs"

@@ -19,7 +19,7 @@ def test_bad_sizes_are_refused_with_an_example(over):
 def test_a_study_over_gpus_keeps_their_type_and_the_nodes(mode, factor):
     task = Task(num_nodes=4, resources=(Resources(accelerator=Accelerator(type="V100")), Resources()))
     sized = parse_design("gpus=3, 2", mode).task_at(task, 3)
-    assert [str(each.accelerator) for each in sized.resources] == ["V100:3", "GPU:3"]
+    assert [str(each.accelerator) for each in sized.resources] == ["V100:3", "any:3"]
     assert (sized.num_nodes, sized.envs) == (4, {"SKY_SCALE_SIZE": "3", "SKY_SCALE_FACTOR": factor})
 
 
